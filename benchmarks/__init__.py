@@ -1,0 +1,1 @@
+"""Workloads, peers, timing and reports behind `jitgen bench`."""

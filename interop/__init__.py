@@ -1,0 +1,1 @@
+"""Adapters for PyTorch, ONNX and Dask, each an optional extra."""

@@ -1,0 +1,42 @@
+"""x86-64 kernels for recurrent layers, transposed convolution and reductions, made at run time."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# In a checkout, the other layers are folders beside this one rather than inside it.
+if not os.path.isdir(os.path.join(__path__[0], "runtime")):
+    __path__.append(os.path.dirname(__path__[0]))
+
+# Each public name, and the module that is imported when the name is first used.
+_EXPORTS = {
+    "active_isa": "jitgen.runtime.machine.dispatch",
+    "cache_info": "jitgen.runtime.machine.cache",
+    "get_num_threads": "jitgen.runtime.machine.threads",
+    "set_num_threads": "jitgen.runtime.machine.threads",
+    "supported_isas": "jitgen.runtime.machine.dispatch",
+    "trace": "jitgen.runtime.machine.tracing",
+    "use_isa": "jitgen.runtime.machine.dispatch",
+}
+
+if TYPE_CHECKING:
+    from jitgen.runtime.machine.cache import cache_info as cache_info
+    from jitgen.runtime.machine.dispatch import active_isa as active_isa
+    from jitgen.runtime.machine.dispatch import supported_isas as supported_isas
+    from jitgen.runtime.machine.dispatch import use_isa as use_isa
+    from jitgen.runtime.machine.threads import get_num_threads as get_num_threads
+    from jitgen.runtime.machine.threads import set_num_threads as set_num_threads
+    from jitgen.runtime.machine.tracing import trace as trace
+else:
+    __all__ = sorted(_EXPORTS)
+
+    def __getattr__(name: str) -> object:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module 'jitgen' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What runs generated code: the machine, and the NumPy operators on top of it."""

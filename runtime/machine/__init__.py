@@ -1,0 +1,1 @@
+"""CPU detection, executable memory, the kernel cache, calls, threads and emulation."""

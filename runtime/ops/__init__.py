@@ -1,0 +1,1 @@
+"""The NumPy operators, which validate, plan and call."""

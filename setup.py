@@ -1,0 +1,29 @@
+"""Install the top-level folders as subpackages of `jitgen`, with a private copy of PeachPy."""
+
+import runpy
+from pathlib import Path
+
+from setuptools import setup
+
+ROOT = Path(__file__).resolve().parent
+LAYERS = ("kernels", "runtime", "interop", "benchmarks")
+FOLDERS = {"jitgen": "jitgen"} | {f"jitgen.{layer}": layer for layer in LAYERS}
+
+
+def packages() -> list[str]:
+    found = {
+        ".".join((package, *module.parent.relative_to(ROOT / folder).parts))
+        for package, folder in FOLDERS.items()
+        for module in (ROOT / folder).rglob("*.py")
+    }
+    return sorted(found)
+
+
+# Build front ends do not put this folder on the import path.
+runpy.run_path(str(ROOT / "bundle_peachpy.py"))["bundle"](ROOT / "jitgen" / "_peachpy")
+setup(
+    packages=packages(),
+    package_dir=FOLDERS,
+    package_data={"": ["py.typed", "LICENSE"]}
+    | {name: ["__pycache__/*.pyc"] for name in packages() if name.startswith("jitgen._peachpy")},
+)

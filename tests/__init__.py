@@ -1,0 +1,1 @@
+"""The test suite, and what its tests share."""
