@@ -1,0 +1,285 @@
+"""The kinds of work that are timed: their shapes, their inputs and their least possible cost."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+CACHE_LINE = 64
+# PyTorch's names for the parameters of a one-layer recurrent module.
+PARAMETERS = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+# The largest error of a right result, relative to the largest entry of the float64 one.
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
+    """Start on a cache line, so that the allocator's luck decides no comparison."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Array, dtype: DTypeLike | None = None) -> Array:
+    copy = aligned_zeros(array.shape, array.dtype if dtype is None else dtype)
+    copy[...] = array
+    return copy
+
+
+class _Draw:
+    """Uniform float32 arrays that are the same in every process."""
+
+    def __init__(self) -> None:
+        self._rng = np.random.default_rng(0)
+
+    def __call__(self, *shape: int, low: float = -1.0, high: float = 1.0) -> Array:
+        array = aligned_zeros(shape)
+        self._rng.random(dtype=np.float32, out=array)
+        array *= high - low
+        array += low
+        return array
+
+
+def _by(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    """One row of a report. Cases of one `group` share a table and a geometric mean."""
+
+    name: str
+    group: str = field(default="", kw_only=True)
+    # So short that the Python call dominates, which a user of a C library does not pay.
+    call_bound: bool = field(default=False, kw_only=True)
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def inputs(self) -> Arrays: ...
+
+    @property
+    def flops(self) -> int:
+        """Twice the multiply-adds that the result needs; 0 where that is no useful limit."""
+        return 0
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that must be read or written at least once; 0 where unknown."""
+        return 0
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES["float32"]
+
+
+@dataclass(frozen=True)
+class Reduction(Case):
+    operation: Literal["sum", "mean", "max"]
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    def describe(self) -> str:
+        return f"{self.operation} {_by(self.shape)} over {','.join(map(str, self.axes))}"
+
+    def inputs(self) -> Arrays:
+        return {"x": _Draw()(*self.shape, low=0)}
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * (math.prod(self.shape) + math.prod(self.kept_shape))
+
+
+@dataclass(frozen=True)
+class Recurrent(Case):
+    """One layer over a sequence, from a given state. GRUs are linear before reset.
+
+    The `gradients` task adds the backward pass for a given output gradient. The `step` task is a
+    whole PyTorch training step: forward, mean squared error, backward and Adam.
+    """
+
+    cell: Literal["LSTM", "GRU", "AUGRU"]
+    steps: int
+    batch: int
+    input_size: int
+    units: int
+    dtype: str = "float32"
+    task: Literal["inference", "gradients", "step"] = "inference"
+
+    def describe(self) -> str:
+        return f"{self.cell} {self.input_size}>{self.units}, T={self.steps}, N={self.batch}"
+
+    @property
+    def gates(self) -> int:
+        return 4 if self.cell == "LSTM" else 3
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        return ("h", "c") if self.cell == "LSTM" else ("h",)
+
+    def inputs(self) -> Arrays:
+        draw = _Draw()
+        rows, bound = self.gates * self.units, self.units**-0.5
+        shapes = ((rows, self.input_size), (rows, self.units), (rows,), (rows,))
+        data = {
+            name: draw(*shape, low=-bound, high=bound)
+            for name, shape in zip(PARAMETERS, shapes, strict=True)
+        }
+        data["x"] = draw(self.steps, self.batch, self.input_size)
+        for name in self.states:
+            # A single frame starts from zeros, as a new stream does.
+            shape = (1, self.batch, self.units)
+            data[name] = aligned_zeros(shape) if self.steps == 1 else draw(*shape)
+        if self.cell == "AUGRU":
+            data["attention"] = draw(self.steps, self.batch, low=0)
+        if self.task != "inference":
+            name = "dy" if self.task == "gradients" else "target"
+            data[name] = draw(self.steps, self.batch, self.units)
+        return data
+
+    @property
+    def _weights(self) -> int:
+        return self.gates * self.units * (self.input_size + self.units)
+
+    @property
+    def flops(self) -> int:
+        products = self._weights * (1 if self.task == "inference" else 3)
+        if self.task == "step":  # The input needs no gradient.
+            products -= self.gates * self.units * self.input_size
+        return 2 * self.steps * self.batch * products
+
+    @property
+    def nbytes(self) -> int:
+        itemsize = {"float32": 4, "int8": 1}.get(self.dtype, 2)
+        return itemsize * (self._weights + self.steps * self.batch * (self.input_size + self.units))
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Convolution(Case):
+    """A transposed convolution without bias. Inputs and results are listed channels-first."""
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    size: tuple[int, ...]
+    kernel: int
+    stride: int
+    padding: int
+    channels_last: bool = True
+
+    def describe(self) -> str:
+        groups = f" g{self.groups}" if self.groups > 1 else ""
+        return (
+            f"{self.in_channels}>{self.out_channels}{groups}, {_by(self.size)}, "
+            f"k{self.kernel} s{self.stride}, N={self.batch}"
+        )
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        return tuple((n - 1) * self.stride + self.kernel - 2 * self.padding for n in self.size)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.in_channels, self.out_channels // self.groups, *[self.kernel] * len(self.size))
+
+    def inputs(self) -> Arrays:
+        draw = _Draw()
+        return {
+            "x": draw(self.batch, self.in_channels, *self.size),
+            "weight": draw(*self.weight_shape),
+        }
+
+    @property
+    def flops(self) -> int:
+        taps = 1
+        for size, out_size in zip(self.size, self.out_size, strict=True):
+            lands = np.arange(size)[:, None] * self.stride + np.arange(self.kernel) - self.padding
+            taps *= int(np.count_nonzero((lands >= 0) & (lands < out_size)))
+        return 2 * self.batch * self.in_channels * self.out_channels // self.groups * taps
+
+    @property
+    def nbytes(self) -> int:
+        read = self.in_channels * math.prod(self.size)
+        written = self.out_channels * math.prod(self.out_size)
+        return 4 * (self.batch * (read + written) + math.prod(self.weight_shape))
+
+
+@dataclass(frozen=True)
+class PostGemm(Case):
+    """The gate gradients of one step of a linear-before-reset GRU."""
+
+    batch: int
+    units: int
+
+    def describe(self) -> str:
+        return f"{self.units} units, N={self.batch}"
+
+    def inputs(self) -> Arrays:
+        draw = _Draw()
+        rows = {
+            name: draw(self.batch, self.units) for name in ("grid", "h_prev", "d_layer", "d_iter")
+        }
+        return {"gates": draw(self.batch, 3, self.units, low=0), **rows}
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * 14 * self.batch * self.units  # Seven planes are read and seven written.
+
+
+@dataclass(frozen=True)
+class Staging(Case):
+    """The copy of an image into padded channel blocks. Its peer is a copy of as many bytes."""
+
+    shape: tuple[int, int, int]
+    block: int
+    padding: int
+
+    def describe(self) -> str:
+        return f"{_by(self.shape)}, blocks of {self.block}"
+
+    def inputs(self) -> Arrays:
+        return {"d_out": _Draw()(*self.shape)}
+
+    @property
+    def nbytes(self) -> int:
+        height, width, channels = self.shape
+        padded = (height + 2 * self.padding) * (width + 2 * self.padding)
+        return 4 * (math.prod(self.shape) + padded * (channels + -channels % self.block))
+
+
+@dataclass(frozen=True)
+class Model(Case):
+    """A whole ONNX model."""
+
+    path: Path
+    feeds: Mapping[str, Array]
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {_by(a.shape) or 'scalar'}" for name, a in self.feeds.items())
+
+    def inputs(self) -> Arrays:
+        return dict(self.feeds)
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-3  # Both sides round in float32, through a graph of any depth.

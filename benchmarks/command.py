@@ -1,0 +1,225 @@
+"""`jitgen bench`. Importing this module is cheap: the rest loads when the command runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jitgen
+
+if TYPE_CHECKING:
+    from jitgen.benchmarks.cases import Case
+    from jitgen.benchmarks.results import Report
+
+PEERS_BY_SUITE = {
+    "kernels": ("numpy",),
+    "reduce": ("numpy", "torch", "onnxruntime", "onednn"),
+    "rnn": ("torch", "onnxruntime", "onednn"),
+    "train": ("torch", "onednn"),
+    "conv": ("torch", "onnxruntime", "onednn"),
+    "model": ("onnxruntime",),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "suite",
+        nargs="?",
+        default="kernels",
+        choices=[*PEERS_BY_SUITE, "report"],
+        help="what to time (default: kernels); report shows saved results again",
+    )
+    add("files", nargs="*", type=Path, metavar="FILE", help="model: an .onnx; report: .json files")
+    add("--case", nargs="+", metavar="NAME", help="only these cases or groups")
+    add("--isa", nargs="+", help="time jitgen at each level; a single level caps the peers too")
+    add("--threads", type=_count, metavar="N", help="for every library (default: jitgen's count)")
+    add(
+        "--peers",
+        nargs="+",
+        type=str.lower,
+        choices=[*PEERS_BY_SUITE["reduce"], "none"],
+        metavar="PEER",
+        help="any of %(choices)s (default: all that are installed)",
+    )
+    add(
+        "--dtype",
+        default="float32",
+        choices=["float32", "bfloat16", "float16", "int8"],
+        help="rnn: the layers' type (default: float32)",
+    )
+    add("--rounds", type=_count, default=3, metavar="N", help="turns per library (default: 3)")
+    add("--seconds", type=_duration, default=0.06, metavar="S", help="per turn (default: 0.06)")
+    add("--inputs", type=Path, metavar="FILE.npz", help="model: inputs, by name")
+    add(
+        "--dim", nargs="+", type=_dim, metavar="NAME=SIZE", help="model: dynamic sizes (default: 1)"
+    )
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--chart", type=Path, metavar="FILE", help="draw the ratios as .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Return 0, or 1 if jitgen failed or was wrong on a case, or 2 for bad arguments."""
+    from jitgen.benchmarks.results import Report
+    from jitgen.benchmarks.table import print_report
+
+    try:
+        _check_arguments(args)
+        saved = args.suite == "report"
+        reports = [Report.load(path) for path in args.files] if saved else [_measure(args)]
+        for report in reports:
+            print_report(report)
+        if args.json:
+            reports[0].save(args.json)
+        if args.chart:
+            from jitgen.benchmarks.chart import draw
+
+            draw(reports, args.chart)
+    except (ValueError, OSError) as error:
+        print(f"jitgen bench: {error}", file=sys.stderr)
+        return 2
+    return 0 if all(report.jitgen_is_right for report in reports) else 1
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer; got {text!r}")
+    return int(text)
+
+
+def _duration(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a positive number of seconds; got {text!r}")
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"must be NAME=SIZE, such as batch=8; got {text!r}")
+    return name, _count(size)
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after the timing, or be ignored."""
+    if args.suite == "model" and len(args.files) != 1:
+        raise ValueError(f"model takes one FILE.onnx; got {len(args.files)} files")
+    if args.suite == "report" and not args.files:
+        raise ValueError("report takes one or more files written by --json; got none")
+    if args.suite not in ("model", "report") and args.files:
+        raise ValueError(f"only model and report take a file; got {args.files[0]}")
+    if args.suite != "rnn" and args.dtype != "float32":
+        raise ValueError(f"--dtype {args.dtype} is for the rnn suite; got {args.suite}")
+    if args.suite != "model" and (args.inputs or args.dim):
+        raise ValueError(f"--inputs and --dim are for the model suite; got {args.suite}")
+    if args.suite == "report":
+        for option in ("case", "isa", "threads", "peers", "json"):
+            if getattr(args, option):
+                raise ValueError(f"--{option} is for a timed suite; report takes only --chart")
+    for option, path in (("--json", args.json), ("--chart", args.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{option} must be a file in a folder that exists; got {path}")
+    if args.chart:
+        if args.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--chart must end in .png, .svg or .pdf; got {args.chart}")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("--chart needs matplotlib: pip install matplotlib")
+        if args.peers == ["none"]:
+            raise ValueError("--chart draws ratios, so it needs a peer; got --peers none")
+
+
+def _measure(args: argparse.Namespace) -> Report:
+    from jitgen.benchmarks.libraries.settings import cap_notes
+    from jitgen.benchmarks.progress import progress_line
+    from jitgen.benchmarks.runner import Plan, run_plan
+
+    notes: list[str] = []
+    isas = _isas(args)
+    plan = Plan(
+        suite=args.suite,
+        cases=_cases(args, notes),
+        isas=isas,
+        peers=_peers(args, notes),
+        threads=args.threads or jitgen.get_num_threads(),
+        rounds=args.rounds,
+        seconds=args.seconds,
+        dtype=args.dtype,
+        cap=isas[0] if args.isa and len(isas) == 1 else None,
+    )
+    with progress_line(sys.stderr) as progress:
+        report = run_plan(plan, progress)
+    if plan.cap:
+        notes += cap_notes(plan.peers, plan.cap)
+    elif plan.peers and len(isas) > 1:
+        notes.append("Peers use their best ISA. Give --isa one level to cap them.")
+    report.notes += notes
+    return report
+
+
+def _isas(args: argparse.Namespace) -> list[str]:
+    native = list(jitgen.supported_isas())
+    if not native:
+        raise ValueError("this CPU runs none of jitgen's ISA levels; timing needs x86-64")
+    if not args.isa:
+        return native if args.suite == "kernels" else [jitgen.active_isa()]
+    for name in args.isa:
+        if name.lower() not in native:
+            raise ValueError(
+                f"--isa must be among the levels that this CPU runs ({', '.join(native)}), "
+                f"since a time under emulation means nothing; got {name!r}"
+            )
+    return list(dict.fromkeys(name.lower() for name in args.isa))
+
+
+def _peers(args: argparse.Namespace, notes: list[str]) -> list[str]:
+    from jitgen.benchmarks.libraries import LIBRARIES
+
+    offered = PEERS_BY_SUITE[args.suite]
+    if args.peers == ["none"]:
+        return []
+    peers = []
+    for name in dict.fromkeys(args.peers or offered):
+        if name not in offered:
+            raise ValueError(
+                f"--peers for {args.suite} must be among {', '.join(offered)}, "
+                f"or none alone; got {name!r}"
+            )
+        if LIBRARIES[name].installed():
+            peers.append(name)
+        elif args.peers:
+            raise ValueError(LIBRARIES[name].how_to_install)
+        else:
+            notes.append(LIBRARIES[name].how_to_install)
+    return peers
+
+
+def _cases(args: argparse.Namespace, notes: list[str]) -> list[Case]:
+    from jitgen.benchmarks.cases import Recurrent
+    from jitgen.benchmarks.libraries import LIBRARIES
+    from jitgen.benchmarks.suites import cases_of, select
+
+    cases: list[Case]
+    if args.suite == "model":
+        if not LIBRARIES["onnxruntime"].installed():
+            raise ValueError(LIBRARIES["onnxruntime"].how_to_install)
+        from jitgen.benchmarks.models import model_case
+
+        cases = [model_case(args.files[0], args.inputs, dict(args.dim or ()))]
+    else:
+        cases = cases_of(args.suite, args.dtype)
+    if args.case:
+        cases = select(cases, args.case)
+    steps = [case for case in cases if isinstance(case, Recurrent) and case.task == "step"]
+    if steps and not LIBRARIES["torch"].installed():
+        if steps == cases:
+            raise ValueError(LIBRARIES["torch"].how_to_install)
+        notes.append("The torch-step cases need PyTorch, and were left out.")
+        return [case for case in cases if case not in steps]
+    return cases

@@ -1,0 +1,25 @@
+"""NumPy's way to run each case."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from jitgen.benchmarks.cases import Arrays, Case, PostGemm, Reduction, Staging, aligned_copy
+from jitgen.benchmarks.libraries import Job
+from jitgen.benchmarks.oracles import gate_gradients, staged
+
+
+def version() -> str:
+    return np.__version__
+
+
+def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
+    match case:
+        case Reduction():
+            # The method skips the dispatch that the function of the same name goes through.
+            yield Job("method", partial(getattr(data["x"], case.operation), case.axes))
+        case PostGemm():
+            yield Job("array expressions", partial(gate_gradients, **data), dict)
+        case Staging():
+            yield Job("plain copy of the result", aligned_copy(staged(case, data["d_out"])).copy)

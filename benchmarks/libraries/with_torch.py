@@ -1,0 +1,159 @@
+"""PyTorch's ways to run each case, in eager mode."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitgen.benchmarks.cases import (
+    PARAMETERS,
+    Array,
+    Arrays,
+    Case,
+    Convolution,
+    Recurrent,
+    Reduction,
+)
+from jitgen.benchmarks.libraries import Job
+
+
+def version() -> str:
+    return str(torch.__version__).partition("+")[0]
+
+
+def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
+    torch.set_num_threads(threads)
+    match case:
+        case Reduction():
+            method = "amax" if case.operation == "max" else case.operation
+            call = partial(getattr(torch.from_numpy(data["x"]), method), case.axes)
+            yield Job("method", call, _read_y)
+        case Recurrent(cell="GRU" | "LSTM", task="inference"):
+            yield from _inference(case, data)
+        case Recurrent(cell="GRU" | "LSTM", task="gradients"):
+            yield _gradients(case, data)
+        case Recurrent(cell="GRU" | "LSTM", task="step"):
+            yield training_step("stock", case, data)
+        case Convolution():
+            yield from _convolution(case, data)
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return tensor.detach().double().numpy()
+
+
+def _read_y(y: torch.Tensor) -> Arrays:
+    return {"y": _array(y)}
+
+
+def _module(case: Recurrent, data: Arrays, kind: str = "") -> Any:
+    """`torch.nn.GRU` or `LSTM`, or its `Cell` kind, with the case's weights."""
+    module = getattr(torch.nn, case.cell + kind)(case.input_size, case.units)
+    weights = (torch.from_numpy(data[name]) for name in PARAMETERS)
+    module.load_state_dict(dict(zip(module.state_dict(), weights, strict=True)))
+    return module
+
+
+def _state(case: Recurrent, data: Arrays, convert: Callable[[torch.Tensor], Any]) -> Any:
+    states = tuple(convert(torch.from_numpy(data[name])) for name in case.states)
+    return states if case.cell == "LSTM" else states[0]
+
+
+def _inference(case: Recurrent, data: Arrays) -> Iterator[Job]:
+    dtype = torch.float32 if case.dtype == "int8" else getattr(torch, case.dtype)
+
+    def frozen(kind: str) -> Any:
+        module = _module(case, data, kind).to(dtype).eval().requires_grad_(False)
+        if case.dtype == "int8":
+            quantize: Any = torch.ao.quantization.quantize_dynamic
+            return quantize(torch.nn.Sequential(module))[0]
+        return module
+
+    def run(module: Any, x: torch.Tensor, hx: Any) -> Any:
+        with torch.inference_mode():
+            return module(x, hx)
+
+    x = torch.from_numpy(data["x"]).to(dtype)
+    hx = _state(case, data, lambda state: state.to(dtype))
+    layer = Job("layer", partial(run, frozen(""), x, hx), lambda result: _read_y(result[0]))
+    yield layer
+    if case.cell == "LSTM" and case.dtype != "int8":
+        yield _without_onednn(layer)
+    if case.steps == 1:
+        hx = _state(case, data, lambda state: state[0].to(dtype))
+        yield Job(
+            "cell",
+            partial(frozen("Cell"), x[0], hx),
+            lambda state: _read_y((state[0] if case.cell == "LSTM" else state)[None]),
+        )
+
+
+def _without_onednn(job: Job) -> Job:
+    """PyTorch hands LSTMs to oneDNN and repacks the weights each call, which may not pay."""
+    backend: Any = torch.backends.mkldnn
+
+    def call() -> Any:
+        backend.enabled = False
+        try:
+            return job.call()
+        finally:
+            backend.enabled = True
+
+    return replace(job, variant=f"{job.variant} without oneDNN", call=call)
+
+
+def _gradients(case: Recurrent, data: Arrays) -> Job:
+    module = _module(case, data)
+    x, dy = torch.from_numpy(data["x"]).requires_grad_(), torch.from_numpy(data["dy"])
+    hx = _state(case, data, torch.clone)
+    leaves = (x, *(getattr(module, name) for name in PARAMETERS))
+
+    def call() -> tuple[torch.Tensor, ...]:
+        y, _ = module(x, hx)
+        return y, *torch.autograd.grad(y, leaves, dy)
+
+    names = ("y", "dx", *PARAMETERS)
+    return Job("autograd", call, lambda result: dict(zip(names, map(_array, result), strict=True)))
+
+
+def training_step(
+    variant: str, case: Recurrent, data: Arrays, convert: Callable[[Any], Any] = lambda model: model
+) -> Job:
+    """Forward, loss, backward and optimiser, on the model that `convert` returns."""
+    layer = convert(torch.nn.ModuleDict({"layer": _module(case, data)}))["layer"]
+    optimiser = torch.optim.Adam(layer.parameters(), lr=1e-4, fused=True)
+    x, target = torch.from_numpy(data["x"]), torch.from_numpy(data["target"])
+    hx = _state(case, data, torch.clone)
+
+    def call() -> Any:
+        optimiser.zero_grad()
+        y, _ = layer(x, hx)
+        loss: Any = torch.nn.functional.mse_loss(y, target)
+        loss.backward()
+        optimiser.step()
+        return y
+
+    def read(y: torch.Tensor) -> Arrays:
+        return _read_y(y) | {name: _array(getattr(layer, name).grad) for name in PARAMETERS}
+
+    return Job(variant, call, read)
+
+
+def _convolution(case: Convolution, data: Arrays) -> Iterator[Job]:
+    def job(variant: str, x: torch.Tensor, weight: torch.Tensor, padding: list[int]) -> Job:
+        function = getattr(torch.nn.functional, f"conv_transpose{len(padding)}d")
+        call = partial(function, x, weight, None, case.stride, padding, 0, case.groups)
+        shape = (case.batch, case.out_channels, *case.out_size)
+        return Job(variant, call, lambda y: _read_y(y.reshape(shape)))
+
+    x, weight = torch.from_numpy(data["x"]), torch.from_numpy(data["weight"])
+    padding = [case.padding] * len(case.size)
+    yield job("channels-first", x, weight, padding)
+    if case.channels_last:
+        if len(case.size) == 1:  # Only images and volumes have a channels-last format.
+            x, weight, padding = x.unsqueeze(2), weight.unsqueeze(2), [0, *padding]
+        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        x, weight = (tensor.contiguous(memory_format=layout) for tensor in (x, weight))
+        yield job("channels-last", x, weight, padding)

@@ -1,0 +1,96 @@
+"""The cases of each suite."""
+
+from dataclasses import replace
+
+from jitgen.benchmarks.cases import Case, Convolution, PostGemm, Recurrent, Reduction, Staging
+
+KERNELS = (
+    PostGemm("gru-lbr-bwd", 64, 256),
+    Reduction("row-sum", "sum", (1000, 1000), (1,)),
+    Staging("conv-bwd-trans", (56, 56, 64), 16, 1),
+)
+
+REDUCTIONS = (
+    Reduction("tiny", "sum", (16,), (0,), call_bound=True),
+    Reduction("l2-flat", "sum", (1 << 16,), (0,), call_bound=True),
+    Reduction("dram-flat", "sum", (1 << 26,), (0,)),
+    Reduction("rows", "sum", (1000, 1000), (1,)),
+    Reduction("columns", "sum", (1000, 1000), (0,)),
+    Reduction("xyz-rows", "sum", (1_000_000, 3), (1,)),
+    Reduction("xyz-columns", "mean", (1_000_000, 3), (0,)),
+    Reduction("logits-max", "max", (4096, 77), (1,)),
+    Reduction("avg-pool", "mean", (32, 512, 7, 7), (2, 3)),
+    Reduction("channel-mean", "mean", (32, 64, 56, 56), (0, 2, 3)),
+)
+
+# Name, cell, steps, batch, inputs, units.
+INFERENCE = (
+    Recurrent("vad-frame", "LSTM", 1, 1, 128, 128, call_bound=True),
+    Recurrent("denoise-frame", "GRU", 1, 1, 256, 256),
+    Recurrent("tiny-gru", "GRU", 100, 1, 16, 16),
+    Recurrent("utterance-gru", "GRU", 100, 1, 256, 256),
+    Recurrent("utterance-lstm", "LSTM", 160, 1, 40, 256),
+    Recurrent("recsys-gru", "GRU", 100, 128, 36, 36),
+    Recurrent("tagger-lstm", "LSTM", 50, 32, 100, 200),
+    Recurrent("batch-gru", "GRU", 50, 32, 256, 256),
+    Recurrent("wide-lstm", "LSTM", 25, 64, 1024, 1024),
+)
+# Bound by reading its weights, which is where narrow types gain most.
+LOW_PRECISION = (Recurrent("decoder-lstm", "LSTM", 100, 1, 512, 512),)
+
+TRAINING = (
+    Recurrent("series-gru", "GRU", 96, 32, 8, 64),
+    Recurrent("series-lstm", "LSTM", 96, 32, 8, 64),
+    Recurrent("recsys-augru", "AUGRU", 100, 128, 36, 36),
+    Recurrent("tagger-lstm", "LSTM", 50, 32, 100, 200),
+    Recurrent("batch-gru", "GRU", 50, 32, 256, 256),
+    Recurrent("wide-lstm", "LSTM", 30, 64, 512, 512),
+)
+
+# Name, batch, input channels, output channels, groups, size, kernel, stride, padding.
+CONVOLUTIONS = (
+    Convolution("vocoder-x8", 1, 256, 128, 1, (800,), 16, 8, 4),
+    Convolution("vocoder-x2", 1, 64, 32, 1, (12800,), 4, 2, 1),
+    Convolution("gan", 16, 256, 128, 1, (8, 8), 4, 2, 1),
+    Convolution("gan-rgb", 16, 64, 3, 1, (32, 32), 4, 2, 1),
+    Convolution("unet-up", 1, 256, 128, 1, (64, 64), 2, 2, 0),
+    Convolution("resnet-grad", 8, 128, 64, 1, (28, 28), 3, 2, 1),
+    Convolution("depthwise", 4, 96, 96, 96, (28, 28), 4, 2, 1),
+    Convolution("volume", 1, 64, 32, 1, (16, 16, 16), 3, 2, 1),
+)
+
+
+def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
+    """The cases of a built-in suite. Only `rnn` has other dtypes than float32."""
+    inference = INFERENCE if dtype == "float32" else INFERENCE + LOW_PRECISION
+    suites: dict[str, list[Case]] = {
+        "kernels": [*KERNELS],
+        "reduce": [*REDUCTIONS],
+        "rnn": [replace(case, dtype=dtype) for case in inference],
+        "train": [
+            *(replace(case, task="gradients", group="gradients") for case in TRAINING),
+            *(
+                replace(case, task="step", group="torch-step")
+                for case in TRAINING
+                if case.cell != "AUGRU"  # PyTorch has none.
+            ),
+        ],
+        "conv": [
+            *(replace(case, group="channels-last") for case in CONVOLUTIONS),
+            *(replace(case, group="channels-first", channels_last=False) for case in CONVOLUTIONS),
+        ],
+    }
+    return suites[suite]
+
+
+def select(cases: list[Case], names: list[str]) -> list[Case]:
+    """Keep the cases named as `case`, `group` or `group/case`."""
+
+    def aliases(case: Case) -> set[str]:
+        return {case.name, case.group, f"{case.group}/{case.name}"}
+
+    for name in names:
+        if not any(name in aliases(case) for case in cases):
+            valid = dict.fromkeys([*(c.name for c in cases), *(c.group for c in cases if c.group)])
+            raise ValueError(f"--case must be among {', '.join(valid)}; got {name!r}")
+    return [case for case in cases if aliases(case).intersection(names)]
