@@ -15,6 +15,8 @@ _EXPORTS = {
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
     "get_num_threads": "jitgen.runtime.machine.threads",
+    "measure_bandwidth": "jitgen.runtime.ops.limits",
+    "measure_fma_peak": "jitgen.runtime.ops.limits",
     "set_num_threads": "jitgen.runtime.machine.threads",
     "supported_isas": "jitgen.runtime.machine.dispatch",
     "trace": "jitgen.runtime.machine.tracing",
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
     from jitgen.runtime.machine.threads import get_num_threads as get_num_threads
     from jitgen.runtime.machine.threads import set_num_threads as set_num_threads
     from jitgen.runtime.machine.tracing import trace as trace
+    from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth
+    from jitgen.runtime.ops.limits import measure_fma_peak as measure_fma_peak
 else:
-    __all__ = sorted(_EXPORTS)
+    __all__ = list(_EXPORTS)
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:

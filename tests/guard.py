@@ -1,0 +1,57 @@
+"""Arrays that touch an inaccessible page, so that reading or writing past their edge faults."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+
+SIDES = ("front", "back")
+PAGE = mmap.PAGESIZE
+NO_ACCESS = 0
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def protect(address, size, protection):
+    if _libc.mprotect(address, size, protection):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def guarded_empty(shape, dtype, side, alignment=1):
+    """A C-ordered array whose first ("front") or last ("back") byte touches a guard page.
+
+    With an `alignment`, the back is as near as that allows. Every byte starts as 0xFF, which is
+    NaN in each float type, so that a value that was never written shows.
+    """
+    if side not in SIDES:
+        raise ValueError(f"side is {side!r}; use one of {SIDES}")
+    dtype = np.dtype(dtype)
+    size = int(math.prod(shape) if np.iterable(shape) else shape) * dtype.itemsize
+    span = -(-size // PAGE) * PAGE
+    memory = np.frombuffer(mmap.mmap(-1, span + 2 * PAGE, mmap.MAP_PRIVATE), np.uint8)
+    memory[PAGE : PAGE + span] = 0xFF
+    for offset in (0, PAGE + span):
+        protect(memory.ctypes.data + offset, PAGE, NO_ACCESS)
+    start = PAGE if side == "front" else (PAGE + span - size) // alignment * alignment
+    # The base covers only the array, so that printing it in a failure report is safe.
+    return np.ndarray(shape, dtype, np.frombuffer(memory.data[start : start + size], np.uint8))
+
+
+def guarded(array, side):
+    """A C-ordered copy of `array` whose first ("front") or last ("back") byte touches a guard."""
+    array = np.asarray(array)
+    copy = guarded_empty(array.shape, array.dtype, side)
+    copy[...] = array
+    return copy
+
+
+def guard_allocations(monkeypatch, side):
+    """Guard the outputs, packed weights and scratch that operators allocate for themselves."""
+    from jitgen.runtime.machine import arrays
+
+    monkeypatch.setattr(arrays, "empty", lambda shape, dtype: guarded_empty(shape, dtype, side))
+    monkeypatch.setattr(
+        arrays, "aligned_empty", lambda shape, dtype: guarded_empty(shape, dtype, side, 64)
+    )
