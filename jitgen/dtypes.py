@@ -1,0 +1,56 @@
+"""Element types, as the generator sees them."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    name: str
+    kind: str  # "f" float, "i" signed, "u" unsigned
+    size: int
+    numpy_name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and highest value of an integer type."""
+        bits = 8 * self.size
+        return (0, 2**bits - 1) if self.kind == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+    def encode(self, value: float) -> bytes:
+        """The bytes of one element. Integers wrap."""
+        if self.is_float:
+            return struct.pack({"f16": "<e", "f32": "<f", "f64": "<d"}[self.name], value)
+        return (int(value) % 256**self.size).to_bytes(self.size, "little")
+
+
+F64 = DType("f64", "f", 8, "float64")
+F32 = DType("f32", "f", 4, "float32")
+F16 = DType("f16", "f", 2, "float16")
+BF16 = DType("bf16", "f", 2, "bfloat16")
+S64 = DType("s64", "i", 8, "int64")
+S32 = DType("s32", "i", 4, "int32")
+S16 = DType("s16", "i", 2, "int16")
+S8 = DType("s8", "i", 1, "int8")
+U64 = DType("u64", "u", 8, "uint64")
+U32 = DType("u32", "u", 4, "uint32")
+U16 = DType("u16", "u", 2, "uint16")
+U8 = DType("u8", "u", 1, "uint8")
+
+DTYPES = (F64, F32, F16, BF16, S64, S32, S16, S8, U64, U32, U16, U8)
+
+
+def dtype_named(name: str) -> DType:
+    """Look a type up by its short name ("bf16") or NumPy's ("bfloat16")."""
+    for dtype in DTYPES:
+        if name in (dtype.name, dtype.numpy_name):
+            return dtype
+    raise ValueError(f"dtype must be one of {', '.join(d.name for d in DTYPES)}; got {name!r}")
