@@ -55,3 +55,5 @@ def guard_allocations(monkeypatch, side):
     monkeypatch.setattr(
         arrays, "aligned_empty", lambda shape, dtype: guarded_empty(shape, dtype, side, 64)
     )
+    monkeypatch.setattr(arrays, "take_scratch", lambda size: arrays.aligned_empty(size, np.uint8))
+    monkeypatch.setattr(arrays, "return_scratch", lambda buffer: None)

@@ -1,0 +1,71 @@
+"""Array addresses, and the allocation of everything that kernels write."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jitgen.runtime.machine.native import ffi
+
+Array = NDArray[Any]
+
+_CACHE_LINE = 64
+_KEPT_SCRATCH_BYTES = 2**24
+
+empty: Callable[[Any, DTypeLike], Array] = np.empty
+
+
+def _documented_address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _fastest_address() -> Callable[[Array], int]:
+    """Reading the pointer that follows an array's object header is ten times as fast."""
+    header = object.__basicsize__
+    try:
+        words = memoryview(ffi.buffer(ffi.cast("char*", header), 2**62)).cast("Q")
+    except (OverflowError, TypeError, ValueError):
+        return _documented_address
+
+    def address(array: Array) -> int:
+        return words[id(array) >> 3]
+
+    probes = np.empty(3), np.empty((4, 5), np.uint8)[1:, ::-1]
+    agrees = all(address(probe) == _documented_address(probe) for probe in probes)
+    return address if agrees else _documented_address
+
+
+# The address of an ndarray's first element. The caller keeps the array alive.
+address = _fastest_address()
+
+
+def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An uninitialised array that starts on a cache line."""
+    dtype = np.dtype(dtype)
+    count = math.prod(shape) if isinstance(shape, tuple) else shape
+    memory = np.empty(count * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % _CACHE_LINE)
+
+
+class _Spare(threading.local):
+    def __init__(self) -> None:
+        self.buffers: list[Array] = []
+
+
+_spare = _Spare()
+
+
+def take_scratch(nbytes: int) -> Array:
+    """At least `nbytes` of aligned, uninitialised bytes. Returning them saves page faults."""
+    buffers = _spare.buffers
+    if buffers and (buffer := buffers.pop()).size >= nbytes:
+        return buffer
+    return aligned_empty(nbytes, np.uint8)
+
+
+def return_scratch(buffer: Array) -> None:
+    if buffer.size <= _KEPT_SCRATCH_BYTES:
+        _spare.buffers.append(buffer)

@@ -1,0 +1,82 @@
+"""The bounded, thread-safe cache of loaded kernels."""
+
+import functools
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from jitgen.assembler import Kernel
+from jitgen.isa import Isa
+from jitgen.runtime.machine import dispatch, settings
+from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.native import Function
+
+Config = TypeVar("Config", bound=Hashable)
+Plan = TypeVar("Plan")
+Parameters = ParamSpec("Parameters")
+
+_DEFAULT_KERNELS = 512
+_PLANS = 1024
+
+
+class CacheInfo(NamedTuple):
+    generated: int  # kernels so far
+    code_bytes: int  # of those still in memory
+
+
+_lock = threading.RLock()
+_recent: OrderedDict[Hashable, Function] = OrderedDict()
+# An evicted kernel lives on while a layer or a running call holds it, and is found here.
+_alive: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
+_plan_caches: list[Any] = []
+_generated = 0
+
+
+def load(
+    generate: Callable[[Config, Isa], Kernel], config: Config, target: Target | None = None
+) -> Function:
+    """The kernel that `generate` makes of `config`, for the active target unless one is given."""
+    global _generated
+    target = target or dispatch.target()
+    key = (generate, config, target)
+    with _lock:
+        limit = capacity()
+        function = _alive.get(key)
+        if function is None:
+            function = _alive[key] = Function(generate(config, target.isa), emulate=target.emulate)
+            _generated += 1
+        _recent[key] = function
+        _recent.move_to_end(key)
+        if len(_recent) > limit:
+            _recent.popitem(last=False)
+            for plans in _plan_caches:
+                plans.cache_clear()
+    return function
+
+
+def planned(prepare: Callable[Parameters, Plan]) -> Callable[Parameters, Plan]:
+    """Memoise a function whose results hold kernels. An eviction drops them, to free the code."""
+    memoised: Any = functools.lru_cache(maxsize=_PLANS)(prepare)
+    _plan_caches.append(memoised)
+    return memoised  # type: ignore[no-any-return]
+
+
+@functools.cache
+def capacity() -> int:
+    return settings.whole_number("JITGEN_CACHE_SIZE", 1, 1_000_000) or _DEFAULT_KERNELS
+
+
+def cache_info() -> CacheInfo:
+    """How many kernels have been generated, and the size of the code still held."""
+    with _lock:
+        return CacheInfo(_generated, sum(len(kept.program.code) for kept in _alive.values()))
+
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit a half-generated kernel, or the import locks of its generator.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

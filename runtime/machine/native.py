@@ -1,0 +1,51 @@
+"""Kernels loaded into executable memory, and calls to them through cffi."""
+
+from collections.abc import Callable
+from typing import Any
+
+import _cffi_backend
+
+from jitgen.arguments import layout
+from jitgen.assembler import Kernel
+from jitgen.runtime.machine import tracing
+from jitgen.runtime.machine.pages import ExecutablePages
+
+# The backend's own FFI parses simple types without importing a C parser.
+ffi: Any = _cffi_backend.FFI()
+
+
+class Function:
+    """A callable kernel. Its code stays mapped for as long as this object lives."""
+
+    __slots__ = ("__weakref__", "_enter", "_pages", "address", "emulated", "pack", "program")
+
+    def __init__(self, kernel: Kernel, *, emulate: bool = False) -> None:
+        self.program, self.emulated = kernel.program, emulate
+        self.pack = layout(kernel.arguments).pack
+        self._pages = ExecutablePages(kernel.program.code)
+        self.address = self._pages.address
+        self._enter: Callable[[Any], None] = (
+            _on_emulator(self.address) if emulate else ffi.cast("void(*)(char*)", self.address)
+        )
+
+    def __call__(self, arguments: tuple[float, ...]) -> None:
+        """Run the kernel on an instance of its argument struct."""
+        self.run(self.pack(*arguments))
+
+    def run(self, packed: bytes) -> None:
+        """Run the kernel on packed arguments, with the GIL released."""
+        if tracing.observers:
+            with tracing.observed(self.program):
+                self._enter(packed)
+        else:
+            self._enter(packed)
+
+    def run_unobserved(self, packed: object) -> None:
+        """Run a kernel that is part of the runtime, and so of no trace."""
+        self._enter(packed)
+
+
+def _on_emulator(entry: int) -> Callable[[bytes], None]:
+    from jitgen.runtime.machine import emulator
+
+    return lambda packed: emulator.run(entry, int(ffi.cast("uintptr_t", ffi.from_buffer(packed))))

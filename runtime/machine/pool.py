@@ -1,0 +1,65 @@
+"""The worker threads. They spin briefly in generated code after a job, then sleep."""
+
+import ctypes
+import sys
+import threading
+
+import numpy as np
+
+from jitgen.isa import SSE41
+from jitgen.kernels import workers
+from jitgen.runtime.machine import arrays
+from jitgen.runtime.machine.native import Function, ffi
+
+MAX_THREADS = 256
+
+
+def _yield_function() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+YIELD_FUNCTION = _yield_function()
+
+
+class Pool:
+    """Serves one caller at a time: hold `lock` around `run`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._lead = Function(workers.generate_lead(None, SSE41))
+        self._serve = Function(workers.generate_serve(None, SSE41))
+        self._alarms: list[threading.Lock] = []
+        # Never freed, as a daemon thread may poll its mailbox while the interpreter exits.
+        boxes = np.zeros((MAX_THREADS + 1, workers.MAILBOX_BYTES), np.uint8)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(boxes))
+        self.mailboxes = arrays.address(boxes) + -arrays.address(boxes) % workers.MAILBOX_BYTES
+
+    def run(self, job: bytearray, threads: int) -> None:
+        while len(self._alarms) < threads - 1 and self._hire():
+            pass
+        for alarm in self._alarms[: threads - 1]:
+            if alarm.locked():
+                alarm.release()
+        self._lead.run_unobserved(ffi.from_buffer(job))
+
+    def _hire(self) -> bool:
+        index, alarm = len(self._alarms), threading.Lock()
+        mailbox = self.mailboxes + index * workers.MAILBOX_BYTES
+        arguments = self._serve.pack(*workers.Worker(mailbox, index + 1, YIELD_FUNCTION))
+
+        def work() -> None:
+            while alarm.acquire():
+                self._serve.run_unobserved(arguments)
+
+        # Listed first: an interrupt must never leave two workers on one mailbox.
+        self._alarms.append(alarm)
+        try:
+            threading.Thread(target=work, name=f"jitgen-{index + 1}", daemon=True).start()
+        except RuntimeError:  # out of threads; the others take this one's share
+            self._alarms.pop()
+            return False
+        return True

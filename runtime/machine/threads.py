@@ -1,0 +1,98 @@
+"""Running a kernel's tasks on several threads."""
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache
+from typing import NamedTuple
+
+from jitgen.arguments import layout
+from jitgen.kernels import workers
+from jitgen.runtime.machine import dispatch, settings, tracing
+from jitgen.runtime.machine.cores import available_cores
+from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine.pool import MAX_THREADS, YIELD_FUNCTION, Pool
+
+_UNCLAIMED = bytes(workers.CLAIM_BYTES)
+_pack_job = layout(workers.Job).pack
+
+
+class Hosts(NamedTuple):
+    """Another library's threads. `run(job, threads)` has each of them call `generate_join`'s kernel."""
+
+    threads: int
+    run: Callable[[bytearray, int], None]
+
+
+# Set by an adapter whose library has spinning workers of its own, so that the two do not fight.
+hosts: ContextVar[Hosts | None] = ContextVar("jitgen_hosts", default=None)
+
+_requested: int | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads a call may use, the caller's included. Results do not depend on it."""
+    global _requested
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an integer; got {n!r}")
+    if not 1 <= n <= MAX_THREADS:
+        raise ValueError(f"n must be from 1 to {MAX_THREADS}; got {n}")
+    _requested = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """How many threads a call may use."""
+    return _requested or _default_threads()
+
+
+def usable() -> int:
+    """How many threads a call made now should split its work for."""
+    if dispatch.target().emulate:
+        return 1
+    borrowed = hosts.get()
+    return borrowed.threads if borrowed else _requested or _default_threads()
+
+
+def run(function: Function, tasks: Sequence[bytes]) -> None:
+    """Run the kernel once for each of the packed `tasks`, in any order or at once.
+
+    Thread `i` of `n` starts at task `i * len(tasks) // n`. No task may wait for another to start.
+    """
+    threads = min(len(tasks), usable())
+    if threads <= 1 or function.emulated:
+        for task in tasks:
+            function.run(task)
+    elif tracing.observers:
+        with tracing.observed(function.program):
+            _share(function, tasks, threads)
+    else:
+        _share(function, tasks, threads)
+
+
+def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
+    pool, task_bytes = _pool(), workers.CLAIM_BYTES + len(tasks[0])
+    header = _pack_job(
+        function.address, len(tasks), task_bytes, threads, pool.mailboxes, YIELD_FUNCTION, 0
+    )
+    job = bytearray(_UNCLAIMED.join((header, *tasks)))
+    if borrowed := hosts.get():
+        borrowed.run(job, threads)
+    elif pool.lock.locked():  # another caller has the workers, so the cores are busy anyway
+        for task in tasks:
+            function.run_unobserved(task)
+    else:
+        with pool.lock:
+            pool.run(job, threads)
+
+
+@cache
+def _default_threads() -> int:
+    chosen = settings.whole_number("JITGEN_NUM_THREADS", 1, MAX_THREADS)
+    return chosen or min(available_cores(), MAX_THREADS)
+
+
+_pool = cache(Pool)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # the workers are not inherited
