@@ -12,6 +12,9 @@ if not os.path.isdir(os.path.join(__path__[0], "runtime")):
 
 # Each public name, and the module that is imported when the name is first used.
 _EXPORTS = {
+    "Accumulate": "jitgen.runtime.ops.post_ops",
+    "Binary": "jitgen.runtime.ops.post_ops",
+    "Eltwise": "jitgen.runtime.ops.post_ops",
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
     "get_num_threads": "jitgen.runtime.machine.threads",
@@ -33,6 +36,9 @@ if TYPE_CHECKING:
     from jitgen.runtime.machine.tracing import trace as trace
     from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth
     from jitgen.runtime.ops.limits import measure_fma_peak as measure_fma_peak
+    from jitgen.runtime.ops.post_ops import Accumulate as Accumulate
+    from jitgen.runtime.ops.post_ops import Binary as Binary
+    from jitgen.runtime.ops.post_ops import Eltwise as Eltwise
 else:
     __all__ = list(_EXPORTS)
 
