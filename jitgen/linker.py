@@ -154,15 +154,12 @@ class _Layout:
 
     def finish(self) -> tuple[bytes, list[int]]:
         offsets = self._size_jumps()
-        in_data = next(
-            (index for index, each in enumerate(self.statements) if type(each) is Data),
-            len(self.statements),
-        )
+        code_end = len(self.statements)
+        while code_end and not isinstance(self.statements[code_end - 1], Instruction):
+            code_end -= 1
         for index in self.alignments:
             size = offsets[index + 1] - offsets[index]
-            following = (each for each in self.statements[index:] if type(each) is Instruction)
-            executable = index < in_data or any(following)
-            self.pieces[index] = _nops(self.encoder, size) if executable else bytes(size)
+            self.pieces[index] = _nops(self.encoder, size) if index < code_end else bytes(size)
         code = bytearray().join(self.pieces)
 
         def patch(start: int, width: int, distance: int) -> None:

@@ -16,7 +16,7 @@ _DATA_ROW_BYTES = 32
 
 def intel_listing(name: str, isa: str, statements: _Placed) -> str:
     labels = _label_names(statements)
-    formatter = _formatter(iced.Formatter(iced.FormatterSyntax.INTEL))
+    formatter = _formatter(iced.Formatter(iced.FormatterSyntax.MASM))
     formatter.memory_size_options = iced.MemorySizeOptions.ALWAYS
     lines = [f"; {name} for {isa}, {sum(len(code) for _, _, code in statements)} bytes"]
     for offset, statement, code in statements:

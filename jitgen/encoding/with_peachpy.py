@@ -9,7 +9,7 @@ from jitgen._peachpy.x86_64 import operand as addressing
 from jitgen._peachpy.x86_64 import registers
 from jitgen.encoding.forms import NEAR_JUMP, Form
 from jitgen.encoding.syntax import memory_of, register_names
-from jitgen.operands import Bank, Instruction, Label, Masked, Memory, Operand, Register
+from jitgen.operands import Instruction, Label, Masked, Memory, Operand, Register
 
 _Encoding = Callable[[tuple[Any, ...]], bytearray]
 
@@ -53,7 +53,8 @@ def template_for(pattern: Instruction, form: Form) -> Template | None:
 def _is_faulty(pattern: Instruction, form: Form) -> bool:
     match pattern:
         case Instruction("IMUL", (_, _, int(factor))):
-            return 128 <= factor <= 255  # stored as a byte, which the CPU sign-extends
+            # It stores the former in a byte, which the CPU sign-extends, and refuses the latter.
+            return 128 <= factor <= 255 or factor >= 2**63
         case Instruction("VMOVNTPS", (_, Register(size=size))):
             return form.evex and size < 64  # invalid bytes
         case Instruction("VSQRTPD", (_, Memory(broadcast=True))):
@@ -68,7 +69,7 @@ def _convert_all(form: Form, operands: tuple[Operand, ...], sized: bool = False)
     if form.kinds == (NEAR_JUMP,):
         return (addressing.RIPRelativeOffset(1 << 16),)  # out of a short jump's reach
     converted = [(_convert.__wrapped__ if sized else _convert)(operand) for operand in operands]
-    if form.evex and isinstance(first := operands[0], Register) and first.bank == Bank.MASK:
+    if form.kinds[:1] == ("K_REG",) and form.info.can_use_op_mask_register and isinstance(operands[0], Register):
         converted[0] = converted[0](registers.k0)  # a bare k1 would be encoded as k1{k1}
     if sized:
         for each in converted:
