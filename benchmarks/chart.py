@@ -88,7 +88,7 @@ def _draw_panel(axes: Axes, panel: _Panel, colours: dict[str, str]) -> None:
         colour = LOSS if lost and len(ours) == 1 else colours[label]
         axes.barh(y, math.log2(ratio), 0.85 * pitch, color=colour, zorder=2)
         value = axes.annotate(
-            f"{ratio:.{1 if ratio >= 10 else 2}f}\N{MULTIPLICATION SIGN}",
+            f"{ratio:.{1 if ratio >= 10 else 2}f}×",
             (max(math.log2(ratio), 0), y),
             (4, 0),
             textcoords="offset points",
@@ -113,7 +113,7 @@ def _draw_panel(axes: Axes, panel: _Panel, colours: dict[str, str]) -> None:
     low = min(math.log2(min(ratios.values())), 0)
     high = max(math.log2(max(ratios.values())), 1)
     ticks = range(math.ceil(low), math.floor(high) + 1)
-    axes.set_xticks(ticks, [f"{2.0**tick:g}\N{MULTIPLICATION SIGN}" for tick in ticks])
+    axes.set_xticks(ticks, [f"{2.0**tick:g}×" for tick in ticks])
     axes.set_xlim(low - 0.02 * high, high + 0.42 * (high - low))
     axes.set_yticks(range(len(panel.rows)), [row.case for row in panel.rows])
     axes.set_ylim(len(panel.rows) - 0.4, -0.6)
@@ -123,7 +123,7 @@ def _draw_panel(axes: Axes, panel: _Panel, colours: dict[str, str]) -> None:
     axes.spines[:].set_visible(False)
 
     means = [summary for label in ours if (summary := summarise(panel.rows, label, peers))]
-    subtitle = ", ".join(f"{mean.geometric_mean:.2f}\N{MULTIPLICATION SIGN}" for mean in means)
+    subtitle = ", ".join(f"{mean.geometric_mean:.2f}×" for mean in means)
     title = panel.report.title(panel.group)
     axes.set_title(title, loc="left", pad=18, size=11, weight="bold", color=INK)
     axes.annotate(

@@ -26,7 +26,8 @@ class Worker:
         self, library: str, threads: int, isa: str | None, environment: Mapping[str, str]
     ) -> None:
         self._start_arguments = (library, threads, isa)
-        self._environment = {**os.environ, **environment}
+        # With -P below, the worker finds the modules that this process does, and no others.
+        self._environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # Closed in `close`.
         self._launch()
 
@@ -48,7 +49,7 @@ class Worker:
 
     def _launch(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "jitgen.benchmarks.worker"],
+            [sys.executable, "-P", "-m", "jitgen.benchmarks.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

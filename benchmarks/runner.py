@@ -11,7 +11,7 @@ from jitgen.benchmarks.cases import Case, Recurrent
 from jitgen.benchmarks.libraries import LIBRARIES
 from jitgen.benchmarks.libraries.settings import environment_for
 from jitgen.benchmarks.processes import Worker, WorkerError
-from jitgen.benchmarks.results import Contender, Report, Row
+from jitgen.benchmarks.results import Contender, Report, Row, Timing
 
 # Told the share of the run that is done, and what is running.
 Progress = Callable[[float, str], None]
@@ -103,7 +103,8 @@ def _measure_case(
 
     for phase in range(1, phases):
         for contender, worker in workers.items():
-            if timing := row.timings.get(contender.label):
+            timing = row.timings.get(contender.label)
+            if timing and not (contender.role == "peer" and _far_behind(timing, row)):
                 yield phase / phases, f"round {phase}, {contender.label}"
                 with _recording_failure(row, contender):
                     timing.rounds.append(worker.ask("time", plan.seconds))
@@ -114,6 +115,14 @@ def _measure_case(
                 row.bandwidths[contender.label] = worker.ask("bandwidth", case.nbytes)
             except WorkerError as error:
                 row.failures["The bandwidth probe"] = str(error)
+
+
+def _far_behind(timing: Timing, row: Row) -> bool:
+    """Whether more rounds would cost seconds, for a time that no noise could explain."""
+    if not timing.rounds:
+        return False
+    best = min(other.seconds for other in row.timings.values() if other.rounds)
+    return timing.seconds > max(1.0, 5 * best)
 
 
 @contextlib.contextmanager

@@ -24,6 +24,10 @@ def environment_for(library: str, threads: int, cap: str | None) -> dict[str, st
     environment = dict.fromkeys(counts, str(threads))
     # No case uses NumPy's BLAS, whose workers would only spin.
     environment["OPENBLAS_NUM_THREADS"] = "1"
+    if library in ("torch", "onednn") and threads > 1:
+        # A core for each OpenMP thread, as both tuning guides advise.
+        environment["OMP_PROC_BIND"] = os.environ.get("OMP_PROC_BIND", "close")
+        environment["OMP_PLACES"] = os.environ.get("OMP_PLACES", "cores")
     if library == "onednn" and (path := find_onednn()):
         # Its C++ runtime must win over the older one that NumPy would load first.
         folders = [str(path.parent), os.environ.get("LD_LIBRARY_PATH")]
