@@ -17,6 +17,7 @@ _EXPORTS = {
     "Eltwise": "jitgen.runtime.ops.post_ops",
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
+    "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "get_num_threads": "jitgen.runtime.machine.threads",
     "measure_bandwidth": "jitgen.runtime.ops.limits",
     "measure_fma_peak": "jitgen.runtime.ops.limits",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from jitgen.runtime.machine.threads import get_num_threads as get_num_threads
     from jitgen.runtime.machine.threads import set_num_threads as set_num_threads
     from jitgen.runtime.machine.tracing import trace as trace
+    from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans
     from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth
     from jitgen.runtime.ops.limits import measure_fma_peak as measure_fma_peak
     from jitgen.runtime.ops.post_ops import Accumulate as Accumulate

@@ -1,0 +1,1 @@
+"""Kernels for transposed convolution, which is also a convolution's input gradient."""

@@ -1,0 +1,133 @@
+"""The trans kernel: it stages an image as blocks of channels, with zeros in all the padding."""
+
+from typing import NamedTuple
+
+from jitgen.assembler import Assembler, Kernel
+from jitgen.dtypes import F32, S32, U8, DType
+from jitgen.isa import Isa
+from jitgen.loops import Array, spans
+from jitgen.operands import Memory
+from jitgen.scalars import Int
+from jitgen.vectors import Vectors
+
+_MOVES_PER_TRIP = 4
+_SMALL_PIXEL_BYTES = 128
+
+
+class Pixel(NamedTuple):
+    """How one pixel is staged: `channels` values are copied, and zeros complete the `block`."""
+
+    source: DType
+    target: DType
+    channels: int
+    block: int
+    source_pitch: int  # bytes from one pixel to the next
+    target_pitch: int
+
+
+class Run(NamedTuple):
+    """One row of staged pixels: zeros, then copies, then zeros. Any count may be 0."""
+
+    left: Int
+    columns: Int
+    right: Int
+
+
+class TransConfig(NamedTuple):
+    dtype: DType
+    channels: int
+    block: int
+
+
+class TransArguments(NamedTuple):
+    source: int
+    target: int
+    source_row_bytes: int
+    target_block_bytes: int
+    top: int
+    rows: int
+    bottom: int
+    left: int
+    columns: int
+    right: int
+
+
+def generate(config: TransConfig, isa: Isa) -> Kernel:
+    asm = Assembler("conv_bwd_trans", isa, TransArguments)
+    dtype, channels, block = config
+    block_bytes = block * dtype.size
+    whole = Pixel(dtype, dtype, block, block, channels * dtype.size, block_bytes)
+    whole_blocks, channel_tail = divmod(channels, block)
+    width = asm.args.left + asm.args["columns"] + asm.args["right"]
+    source_row, target_row = asm.args.source, asm.args.target
+    end = asm.args.rows
+    for row in asm.range(-asm.args.top, end + asm.args["bottom"], name="rows"):
+        run = Run(width.copy(), asm.integer(0), asm.integer(0))
+        source, target = source_row.copy(), target_row.copy()
+        with asm.when(row >= 0, "top_padding"), asm.when(row < end, "bottom_padding"):
+            for field, count in zip(Run._fields, run, strict=True):
+                count.set(asm.args[field])
+            source_row += asm.args["source_row_bytes"]
+        with asm.repeat(whole_blocks, "blocks"):
+            stage_run(asm, whole, run, source, target)
+            source += block_bytes
+            target += asm.args["target_block_bytes"]
+        if channel_tail:
+            asm.comment("the last block is short of channels")
+            stage_run(asm, whole._replace(channels=channel_tail), run, source, target)
+        target_row += width * block_bytes
+    return asm.finish()
+
+
+def stage_run(asm: Assembler, pixel: Pixel, run: Run, source: Int, target: Int) -> None:
+    """Stage a run. `source` is its first copied pixel, and `target` its first staged one."""
+    source, target = source.copy(), target.copy()
+    _zero_pixels(asm, pixel, run.left, target)
+    left = run.columns.copy()
+    for together in (_MOVES_PER_TRIP, 1) if pixel.target_pitch <= _SMALL_PIXEL_BYTES else (1,):
+        with asm.repeat(left // together, "copied_columns"):
+            for column in range(together):
+                read = Array(source, U8, column * pixel.source_pitch)
+                _copy_pixel(asm, pixel, read, Array(target, U8, column * pixel.target_pitch))
+            source += together * pixel.source_pitch
+            target += together * pixel.target_pitch
+        left = left % together
+    _zero_pixels(asm, pixel, run.right, target)
+
+
+def _zero_pixels(asm: Assembler, pixel: Pixel, count: Int, target: Int) -> None:
+    v = Vectors(asm, U8)
+    zeros = v.zeros()
+    with asm.repeat(count, "zero_columns"):
+        for span in spans(v, pixel.block * pixel.target.size, interleave=_MOVES_PER_TRIP):
+            span.store(Array(target, U8), zeros)
+        target += pixel.target_pitch
+
+
+def _copy_pixel(asm: Assembler, pixel: Pixel, source: Array, target: Array) -> None:
+    channels, block = pixel.channels, pixel.block
+    if pixel.source == pixel.target:
+        v, channels, block = (
+            Vectors(asm, U8),
+            channels * pixel.source.size,
+            block * pixel.source.size,
+        )
+    else:
+        v = Vectors(asm, F32 if pixel.source.is_float else S32)
+        source = Array(source.address, pixel.source, source.offset // pixel.source.size)
+        target = Array(target.address, pixel.target, target.offset // pixel.target.size)
+    done = channels - channels % v.lanes
+    for span in spans(v, done, interleave=_MOVES_PER_TRIP):
+        span.store(target, span.load(source))
+    if done < channels:
+        # The channel tail masks the load, which brings zeros; the block tail masks the store.
+        stored = v.fitting(min(v.lanes, block - done))
+        tail = stored.first(channels - done).load(_element(source, done), source.dtype)
+        stored.store(_element(target, done), tail, target.dtype)
+        done += min(v.lanes, block - done)
+    for span in spans(v, block - done, interleave=_MOVES_PER_TRIP):
+        span.store(target.skip(done), span.v.zeros())
+
+
+def _element(array: Array, index: int) -> Memory:
+    return array.address.at(array.offset + index, array.dtype.size)

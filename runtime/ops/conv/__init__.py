@@ -1,0 +1,1 @@
+"""Transposed convolution and convolution backward-data on NumPy arrays."""
