@@ -18,7 +18,9 @@ _BASELINE = frozenset(
 )
 _REGISTER_KINDS = {
     **{f"R{8 * size}": (Bank.GPR, size) for size in (1, 2, 4, 8)},
-    "XMM": (Bank.VECTOR, 16), "YMM": (Bank.VECTOR, 32), "ZMM": (Bank.VECTOR, 64),
+    "XMM": (Bank.VECTOR, 16),
+    "YMM": (Bank.VECTOR, 32),
+    "ZMM": (Bank.VECTOR, 64),
     "K": (Bank.MASK, 8),
 }
 # For each kind of immediate: the bits that are stored, and the bits that they are extended to.
@@ -92,6 +94,7 @@ def forms_of(mnemonic: str) -> tuple[Form, ...]:
         if (
             info.mode64
             and info.is_instruction
+            and code != iced.Code.BSWAP_R16  # its result is undefined
             and info.decoder_option == iced.DecoderOptions.NONE
             and not (moves_stack_or_ip and (info.operand_size == 16 or kinds == ("MEM",)))
         ):

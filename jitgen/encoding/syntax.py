@@ -12,9 +12,20 @@ XMM0 = Register(Bank.VECTOR, 0, 16)
 READS_XMM0 = frozenset({"BLENDVPS", "BLENDVPD", "PBLENDVB"})
 
 _CONDITIONS = {
-    "Z": "E", "NZ": "NE", "PE": "P", "PO": "NP",
-    "C": "B", "NC": "AE", "NAE": "B", "NB": "AE", "NA": "BE", "NBE": "A",
-    "NGE": "L", "NL": "GE", "NG": "LE", "NLE": "G",
+    "Z": "E",
+    "NZ": "NE",
+    "PE": "P",
+    "PO": "NP",
+    "C": "B",
+    "NC": "AE",
+    "NAE": "B",
+    "NB": "AE",
+    "NA": "BE",
+    "NBE": "A",
+    "NGE": "L",
+    "NL": "GE",
+    "NG": "LE",
+    "NLE": "G",
 }
 _SYNONYMS = {"SAL": "SHL"} | {
     stem + synonym: stem + condition

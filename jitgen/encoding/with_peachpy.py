@@ -69,7 +69,11 @@ def _convert_all(form: Form, operands: tuple[Operand, ...], sized: bool = False)
     if form.kinds == (NEAR_JUMP,):
         return (addressing.RIPRelativeOffset(1 << 16),)  # out of a short jump's reach
     converted = [(_convert.__wrapped__ if sized else _convert)(operand) for operand in operands]
-    if form.kinds[:1] == ("K_REG",) and form.info.can_use_op_mask_register and isinstance(operands[0], Register):
+    if (
+        form.kinds[:1] == ("K_REG",)
+        and form.info.can_use_op_mask_register
+        and isinstance(operands[0], Register)
+    ):
         converted[0] = converted[0](registers.k0)  # a bare k1 would be encoded as k1{k1}
     if sized:
         for each in converted:
