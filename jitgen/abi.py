@@ -1,7 +1,9 @@
 """Calling conventions, stack frames, prologues and epilogues."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from jitgen.isa import Isa
@@ -25,6 +27,19 @@ WINDOWS = Abi(
     "windows", RCX, (0, 1, 2, 8, 9, 10, 11), (3, 5, 6, 7, 12, 13, 14, 15), tuple(range(6, 16))
 )
 HOST_ABI = WINDOWS if sys.platform == "win32" else SYSTEM_V
+ABIS = {abi.name: abi for abi in (SYSTEM_V, WINDOWS)}
+
+active_abi = ContextVar("jitgen_abi", default=HOST_ABI)
+
+
+@contextmanager
+def use_abi(abi: Abi) -> Iterator[None]:
+    """Generate for this convention. The runtime can call only kernels made for the host's."""
+    token = active_abi.set(abi)
+    try:
+        yield
+    finally:
+        active_abi.reset(token)
 
 
 class Frame:

@@ -69,10 +69,12 @@ def _scan(intervals: list[Interval], pool: tuple[int, ...]) -> dict[Interval, No
     evicted: dict[Interval, None] = {}
     for interval in sorted(intervals, key=attrgetter("start")):
         start, end = interval.start, interval.end
+        taken = [other.pinned for other in pinned if other.start <= end and start <= other.end]
         if interval.pinned is not None:
+            if taken.count(interval.pinned) > 1:
+                raise ValueError("two values that are live at once are pinned to one register")
             interval.physical = interval.pinned
             continue
-        taken = {other.pinned for other in pinned if other.start <= end and start <= other.end}
         allowed = [number for number in pool if number not in taken] if taken else pool
         source = interval.copy_of
         preferred = (source.physical,) if source and source.physical in allowed else ()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from jitgen import linker
-from jitgen.abi import HOST_ABI, Abi, entry_and_exit
+from jitgen.abi import active_abi, entry_and_exit
 from jitgen.allocator import TOUCH, allocate
 from jitgen.arguments import ArgumentType, offset_of
 from jitgen.isa import Isa
@@ -55,15 +55,14 @@ class Assembler(Stream):
         isa: Isa,
         arguments: ArgumentType,
         *,
-        abi: Abi = HOST_ABI,
         flush_subnormals: bool = False,
     ) -> None:
         super().__init__(isa)
-        self.name, self.abi, self.flush_subnormals = name, abi, flush_subnormals
+        self.name, self.abi, self.flush_subnormals = name, active_abi.get(), flush_subnormals
         self._arguments = arguments
         self._skipped: Label | None = None
         self.argument_address = Int(self)
-        self.MOV(self.argument_address, abi.argument)
+        self.MOV(self.argument_address, self.abi.argument)
         self.args = Arguments(arguments, self.argument_address)
         if flush_subnormals:
             self._caller_mxcsr = self.local(4)

@@ -43,19 +43,21 @@ def spans(
 ) -> Iterator[Span]:
     """Generate a `for` body for all whole vectors of `count` elements, then for the tail.
 
-    The tail is one "masked" vector or a "scalar" loop. With a count known now, `interleave` bodies
-    are dealt out together, and a tail takes the narrowest vector that holds it.
+    The tail is one "masked" vector or a "scalar" loop. `interleave` bodies are dealt out together.
+    With a count known now, a tail takes the narrowest vector that holds it.
     """
-    asm = v.asm
+    asm, step = v.asm, interleave * v.lanes
     if isinstance(count, Int):
+        grouped = count - count % step if interleave > 1 else 0
+        for index in asm.range(0, grouped, step, "groups") if interleave > 1 else ():
+            yield from asm.interleaved(Span(v, index, ahead) for ahead in range(0, step, v.lanes))
         looped: Integer = count & -v.lanes
-        for index in asm.range(0, looped, v.lanes, "vectors"):
+        for index in asm.range(grouped, looped, v.lanes, "vectors"):
             yield Span(v, index)
         if tail == "masked":
             with asm.when(count > looped, "no_tail"):
                 yield Span(v.first(count - looped), looped)
     else:
-        step = interleave * v.lanes
         start = count - count % step if count >= 2 * step else 0
         for index in asm.range(0, start, step, "vectors") if start else ():
             yield from asm.interleaved(Span(v, index, ahead) for ahead in range(0, step, v.lanes))

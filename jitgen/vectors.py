@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from jitgen import conversion, transfer
 from jitgen.assembler import Assembler
@@ -99,7 +100,7 @@ class Vec(Value):
         v = self.v
         if v.dtype.is_float:
             return self & v.bits(2 ** (8 * v.dtype.size - 1) - 1)
-        return v.maximum(self, -self)
+        return self.copy() if v.dtype.kind == "u" else v.maximum(self, -self)
 
     def __lshift__(self, count: int) -> Vec:
         return self.v.op("PSLL" + _INTEGER_SUFFIX[self.v.dtype.size], self, None, count)
@@ -126,11 +127,33 @@ Lanewise = Vec | float  # a number stands for itself in every lane
 class Mask(Value):
     """One truth value a lane: a mask register on AVX-512, all-ones lanes elsewhere."""
 
-    __slots__ = ()
+    __slots__ = ("v",)
     operand: Register
 
-    def __init__(self, register: Register) -> None:
-        self.operand = register
+    def __init__(self, v: Vectors, register: Register) -> None:
+        self.v, self.operand = v, register
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("this comparison differs from lane to lane; use `v.where(mask, a, b)`")
+
+    def __and__(self, other: Mask) -> Mask:
+        return self._combined("AND", other)
+
+    def __or__(self, other: Mask) -> Mask:
+        return self._combined("OR", other)
+
+    def __invert__(self) -> Mask:
+        v = self.v
+        if v.isa.avx512:
+            return self._combined("XOR", Mask(v, transfer.Tail(v.asm, v.lanes, v.lanes).mask(0)))
+        return Mask(v, (Vec(v, self.operand) ^ v.bits(256**v.dtype.size - 1)).register)
+
+    def _combined(self, name: str, other: Mask) -> Mask:
+        v = self.v
+        if not v.isa.avx512:
+            return Mask(v, v.op(name + "PS", Vec(v, self.operand), Vec(v, other.operand)).register)
+        v.asm.emit(f"K{name}Q", result := v.asm.register(Bank.MASK, 8), self, other)
+        return Mask(v, result)
 
 
 class Vectors:
@@ -355,15 +378,19 @@ class Vectors:
     # Masks
 
     def compare(self, a: Lanewise, relation: str, b: Lanewise) -> Mask:
-        """`==` or `<` (signed for integers); for floats also `<=`, `!=` and `unordered`."""
+        """`==`, `!=`, `<` or `<=`; for floats also `unordered`."""
         immediates: tuple[int, ...] = ()
         if self.dtype.is_float:
             name, immediates = "CMP" + self.suffix, (_PREDICATES[relation],)
+        elif relation in ("!=", "<="):
+            return ~self.compare(b, "==" if relation == "!=" else "<", a)
         else:
+            if self.dtype.kind == "u" and relation == "<":  # the instruction is signed
+                a, b = (self.value(x) ^ self.bits(256**self.dtype.size // 2) for x in (a, b))
             name, a, b = {"==": "PCMPEQ", "<": "PCMPGT"}[relation] + self.suffix, b, a
         if not self.isa.avx512:
-            return Mask(self.op(name, a, b, *immediates).register)
-        mask = Mask(self.asm.register(Bank.MASK, 8))
+            return Mask(self, self.op(name, a, b, *immediates).register)
+        mask = Mask(self, self.asm.register(Bank.MASK, 8))
         self.asm.emit("V" + name, mask, self.value(a).register, self.value(b), *immediates)
         return mask
 
@@ -373,7 +400,7 @@ class Vectors:
     def active(self) -> Mask:
         """The active lanes of a tail."""
         assert self.tail is not None
-        return Mask(self.tail.mask(self.dtype.size))
+        return Mask(self, self.tail.mask(self.dtype.size))
 
     def where(self, mask: Mask, chosen: Lanewise, other: Lanewise) -> Vec:
         chosen, other = self.value(chosen), self.value(other)
