@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from jitgen.benchmarks.results import Report, Row, summarise
@@ -13,7 +14,7 @@ from jitgen.benchmarks.results import Report, Row, summarise
 INK, FAINT, GRID, LOSS = "#1f2933", "#6b7785", "#e6e9ed", "#d1495b"
 LEVEL_COLOURS = ("#1d6fb8", "#2a9d8f", "#e9a23b", "#7b5ea7", "#5fa8d3", "#8ab17d", "#8d99ae")
 # In inches.
-PANEL_WIDTH, BAR_HEIGHT, PANEL_MARGIN = 6.0, 0.27, 1.0
+PANEL_WIDTH, BAR_HEIGHT, PANEL_MARGIN = 6.0, 0.27, 1.1
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ def draw(reports: list[Report], path: Path) -> None:
     lines = [panels[start : start + columns] for start in range(0, len(panels), columns)]
     heights = [max(panel.height for panel in line) for line in lines]
     size = (max(PANEL_WIDTH * columns, 7.5), sum(heights) + PANEL_MARGIN)
-    figure = Figure(figsize=size, layout="constrained", facecolor="white")
-    grid = figure.add_gridspec(len(lines), columns, height_ratios=heights, hspace=0.06, wspace=0.05)
+    figure = Figure(
+        figsize=size, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.15), facecolor="white"
+    )
+    grid = figure.add_gridspec(len(lines), columns, height_ratios=heights)
     for index, panel in enumerate(panels):
         _draw_panel(figure.add_subplot(grid[divmod(index, columns)]), panel, colours)
 

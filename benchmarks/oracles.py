@@ -91,8 +91,9 @@ def _conv_transpose(case: Convolution, x: Array, weight: Array) -> Array:
             slice(k, k + (n - 1) * case.stride + 1, case.stride)
             for k, n in zip(tap, case.size, strict=True)
         )
-        full[..., *lands] += product.reshape(case.batch, case.out_channels, *case.size)
-    return full[..., *(slice(case.padding, case.padding + n) for n in case.out_size)]
+        full[:, :, *lands] += product.reshape(case.batch, case.out_channels, *case.size)
+    crop = (slice(case.padding, case.padding + n) for n in case.out_size)
+    return full[:, :, *crop]
 
 
 def _sigmoid(z: Array) -> Array:

@@ -65,6 +65,7 @@ def serve() -> None:
             method, arguments = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
+        reply: tuple[object, str | None]
         try:
             reply = (getattr(bench, method)(*arguments), None)
         except Exception as error:  # One library's failure is a finding, not the end of the run.

@@ -159,7 +159,7 @@ class Primitive:
     def bind(self, memories: Mapping[int, Memory]) -> Callable[[], None]:
         """A function that runs the primitive on these arguments, and keeps them alive."""
         held = dict(memories)
-        table = (_Argument * len(held))(*((int(n), m.handle) for n, m in held.items()))
+        table = (_Argument * len(held))(*(_Argument(n, m.handle) for n, m in held.items()))
         execute, wait = _lib.dnnl_primitive_execute, _lib.dnnl_stream_wait
 
         def run() -> None:
