@@ -225,6 +225,10 @@ class Vectors:
             return Vec(self, value.operand.resized(self.width))
         return value
 
+    def widened(self, value: Vec) -> Vec:
+        """A narrower value that was just computed or loaded, with zeros in the lanes above it."""
+        return Vec(self, value.register.resized(self.width))
+
     # Memory
 
     def load(self, source: Memory, dtype: DType | None = None, fill: Lanewise | None = None) -> Vec:
