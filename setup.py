@@ -1,6 +1,7 @@
 """Install the top-level folders as subpackages of `jitgen`, with a private copy of PeachPy."""
 
 import runpy
+import sys
 from pathlib import Path
 
 from setuptools import setup
@@ -8,6 +9,8 @@ from setuptools import setup
 ROOT = Path(__file__).resolve().parent
 LAYERS = ("kernels", "runtime", "interop", "benchmarks")
 FOLDERS = {"jitgen": "jitgen"} | {f"jitgen.{layer}": layer for layer in LAYERS}
+# For installers that compile nothing: PeachPy would take two seconds to import.
+BYTECODE = f"__pycache__/*.{sys.implementation.cache_tag}.pyc"
 
 
 def packages() -> list[str]:
@@ -25,5 +28,5 @@ setup(
     packages=packages(),
     package_dir=FOLDERS,
     package_data={"": ["py.typed", "LICENSE"]}
-    | {name: ["__pycache__/*.pyc"] for name in packages() if name.startswith("jitgen._peachpy")},
+    | {name: [BYTECODE] for name in packages() if name.startswith("jitgen._peachpy")},
 )

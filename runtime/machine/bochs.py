@@ -119,6 +119,7 @@ class Core:
         set_segment = self._bind("cpu_set_seg", None, _U32, _U32, _U32, _U32, _U64, _U32, _U32)
         for index, (selector, attributes) in enumerate(_SEGMENTS):
             set_segment(_CPU, index, True, selector, 0, 0xFFFF_FFFF, attributes)
+        self._bind("cpu_set_idtr", None, _U32, _U64, _U32)(_CPU, 0, 0)  # no interrupt handlers
 
     def _correct_vdpbf16ps(self) -> None:
         """Bochs lists its memory operand as a scalar, and so scales short displacements wrongly."""
@@ -131,7 +132,7 @@ class Core:
         """A live view of the running instruction's address; RIP is already past it in a hook."""
         marker = 0x1234_5678_9ABC
         self._jump(_CPU, marker)
-        fields = np.frombuffer(self._fields, np.uint64)
+        fields = np.frombuffer(memoryview(self._fields), np.uint64)
         _rip, start = np.flatnonzero(fields == marker)  # a jump sets both
         return fields[start, ...]
 

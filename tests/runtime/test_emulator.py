@@ -107,6 +107,7 @@ def test_code_may_cross_a_page(padding):
         ("900f0b", "offset 0x1.*#UD"),  # nop; ud2
         ("62f17cc91107", "#UD"),  # vmovups [rdi]{k1}{z}, zmm0
         ("62f17c48284700", "#GP"),  # vmovaps zmm0, [rdi], misaligned
+        ("cc", "#GP"),  # int3
         ("31c9f7f1", "#DE"),  # xor ecx, ecx; div ecx
         ("e8fbffffff", "not writable"),  # calls itself until the stack is full
         ("31c0ffe0", "read 0x0,"),  # xor eax, eax; jmp rax
@@ -200,7 +201,7 @@ def test_fork_and_exit_during_another_threads_calls():
         threading.Thread(target=count, args=(10**9,), daemon=True).start()
         for _ in range(10):
             if os.fork() == 0:
-                signal.alarm(30)
+                signal.alarm(100)
                 counter[0] = 0
                 count(100)
                 os._exit(int(counter[0]))

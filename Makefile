@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# mypy needs the installed shape, in which the top-level folders are inside the package.
+LINKS := build/links
+LAYERS := kernels runtime interop benchmarks
+
+.PHONY: demo test fuzz lint types clean
+
+demo: $(VENV)/installed
+	$(BIN)/jitgen demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+fuzz: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --fuzz $(ARGS)
+
+lint: types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+types: $(VENV)/installed-dev
+	rm -rf $(LINKS) && mkdir -p $(LINKS)/jitgen
+	for path in $(filter-out jitgen/_peachpy jitgen/__pycache__,$(wildcard jitgen/*)) $(LAYERS); \
+		do ln -s "$(CURDIR)/$$path" $(LINKS)/jitgen/; done
+	cd $(LINKS) && "$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" \
+		--cache-dir "$(CURDIR)/.mypy_cache" jitgen "$(CURDIR)/bundle_peachpy.py" "$(CURDIR)/setup.py"
+
+clean:
+	rm -rf build dist *.egg-info jitgen/_peachpy $(VENV)/installed $(VENV)/installed-dev
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "jitgen needs Python 3.11 or newer: try make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/installed
