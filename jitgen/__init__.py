@@ -19,6 +19,7 @@ _EXPORTS = {
     "cache_info": "jitgen.runtime.machine.cache",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "get_num_threads": "jitgen.runtime.machine.threads",
+    "gru_lbr_bwd_postgemm": "jitgen.runtime.ops.postgemm",
     "measure_bandwidth": "jitgen.runtime.ops.limits",
     "measure_fma_peak": "jitgen.runtime.ops.limits",
     "set_num_threads": "jitgen.runtime.machine.threads",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.post_ops import Accumulate as Accumulate
     from jitgen.runtime.ops.post_ops import Binary as Binary
     from jitgen.runtime.ops.post_ops import Eltwise as Eltwise
+    from jitgen.runtime.ops.postgemm import gru_lbr_bwd_postgemm as gru_lbr_bwd_postgemm
 else:
     __all__ = list(_EXPORTS)
 

@@ -204,7 +204,7 @@ class Vectors:
         return result
 
     def constant(self, value: float) -> Vec:
-        """A number in every lane, read from the constant table. `.copy()` holds it in a register."""
+        """A number in every lane, in the constant table. `.copy()` holds it in a register."""
         name = f"{self.dtype}_{value:.6g}".replace("-", "m").replace("+", "").replace(".", "_")
         return Vec(self, self.asm.constant(self.dtype.encode(value) * self.lanes, name))
 

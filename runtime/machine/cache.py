@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jitgen.assembler import Kernel
 from jitgen.isa import Isa
-from jitgen.runtime.machine import dispatch, settings
+from jitgen.runtime.machine import dispatch, inspection, settings
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 
@@ -46,7 +47,10 @@ def load(
         limit = capacity()
         function = _alive.get(key)
         if function is None:
-            function = _alive[key] = Function(generate(config, target.isa), emulate=target.emulate)
+            start = time.perf_counter()
+            kernel = generate(config, target.isa)
+            inspection.generated(kernel.program, config, time.perf_counter() - start)
+            function = _alive[key] = Function(kernel, emulate=target.emulate)
             _generated += 1
         _recent[key] = function
         _recent.move_to_end(key)

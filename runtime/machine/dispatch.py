@@ -63,11 +63,16 @@ def _native_levels() -> list[Isa]:
     return [level for level in LEVELS if level.features <= cpu.features()]
 
 
+def ceiling() -> Isa:
+    """The best level that dispatch may choose by itself."""
+    name = settings.text("JITGEN_MAX_ISA")
+    return isa_named(name, "JITGEN_MAX_ISA") if name else LEVELS[-1]
+
+
 @cache
 def _default_target() -> Target:
-    name = settings.text("JITGEN_MAX_ISA")
-    ceiling = isa_named(name, "JITGEN_MAX_ISA") if name else LEVELS[-1]
-    levels = [level for level in _native_levels() if LEVELS.index(level) <= LEVELS.index(ceiling)]
+    allowed = LEVELS[: LEVELS.index(ceiling()) + 1]
+    levels = [level for level in _native_levels() if level in allowed]
     if not levels:
         raise RuntimeError(
             f"jitgen runs x86-64 code with SSE4.1 or later, which this {platform.machine()} "

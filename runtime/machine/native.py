@@ -7,7 +7,7 @@ import _cffi_backend
 
 from jitgen.arguments import layout
 from jitgen.assembler import Kernel
-from jitgen.runtime.machine import tracing
+from jitgen.runtime.machine import inspection, tracing
 from jitgen.runtime.machine.pages import ExecutablePages
 
 # The backend's own FFI parses simple types without importing a C parser.
@@ -24,6 +24,7 @@ class Function:
         self.pack = layout(kernel.arguments).pack
         self._pages = ExecutablePages(kernel.program.code)
         self.address = self._pages.address
+        inspection.mapped(kernel.program, self._pages)
         self._enter: Callable[[Any], None] = (
             _on_emulator(self.address) if emulate else ffi.cast("void(*)(char*)", self.address)
         )

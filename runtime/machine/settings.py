@@ -7,6 +7,13 @@ def text(variable: str) -> str | None:
     return os.environ.get(variable, "").strip() or None
 
 
+def flag(variable: str) -> bool:
+    value = text(variable)
+    if value not in (None, "0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1; got {value!r}")
+    return value == "1"
+
+
 def whole_number(variable: str, lowest: int, highest: int) -> int | None:
     value = text(variable)
     if value is None:

@@ -1,0 +1,176 @@
+"""The `jitgen` command."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+import jitgen
+from jitgen.abi import ABIS, HOST_ABI, use_abi
+from jitgen.benchmarks import command as bench
+from jitgen.encoding import encoder_name
+from jitgen.isa import LEVELS, isa_named
+from jitgen.kernels.catalog import KERNELS, Option
+
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_INPUT, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return 0
+    try:
+        _check_settings()
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `jitgen dump ... | head`; the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        print(f"jitgen {args.command}: {error or 'out of memory'}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jitgen", description=jitgen.__doc__)
+    parser.add_argument("--version", action="version", version=f"jitgen {jitgen.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run)
+        return added
+
+    demo = command("demo", _demo, "run each kernel, check it against NumPy, and time both")
+    demo.add_argument("file", nargs="?", type=Path, help="an .npy or .npz with data of your own")
+    command("info", _info, "show the CPU, its ISA levels and the encoder")
+    dump = command("dump", _dump, "print a kernel's code, for any ISA on any host")
+    kernels = dump.add_subparsers(dest="kernel", metavar="KERNEL", required=True)
+    for name, entry in KERNELS.items():
+        kernel = kernels.add_parser(name, help=entry.summary, description=entry.summary)
+        _add_dump_arguments(kernel, entry.options)
+    bench.add_arguments(command("bench", bench.run, "time jitgen beside other libraries"))
+    return parser
+
+
+def _add_dump_arguments(parser: argparse.ArgumentParser, options: Sequence[Option]) -> None:
+    add = parser.add_argument
+    add(
+        "--isa",
+        type=str.lower,
+        choices=[level.name for level in LEVELS],
+        metavar="ISA",
+        help="one of %(choices)s (default: this machine's best)",
+    )
+    add(
+        "--format",
+        default="asm",
+        choices=["asm", "bin", "gas"],
+        help="a listing (default), raw code, or source for GNU as",
+    )
+    add("--abi", default=HOST_ABI.name, choices=list(ABIS), help="(default: %(default)s)")
+    add("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
+    add = parser.add_argument_group("the kernel's configuration").add_argument
+    for option in options:
+        flag, default = "--" + option.name.replace("_", "-"), option.default
+        common = {"dest": f"option_{option.name}", "default": default}
+        text = f"{option.help} (default: {default})" if default != "" else option.help
+        if isinstance(default, bool):
+            add(flag, action=argparse.BooleanOptionalAction, help=option.help, **common)
+        elif isinstance(default, int):
+            add(flag, type=_count_within(option), metavar="N", help=text, **common)
+        elif option.choices:
+            add(flag, type=str.lower, choices=option.choices, help=text, **common)
+        else:
+            add(flag, metavar="TEXT", help=text, **common)
+
+
+def _count_within(option: Option) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if text.isdecimal() and option.lowest <= int(text) <= option.highest:
+            return int(text)
+        raise argparse.ArgumentTypeError(
+            f"must be from {option.lowest} to {option.highest}; got {text!r}"
+        )
+
+    return count
+
+
+def _check_settings() -> None:
+    """Refuse a bad `JITGEN_*` value before anything is printed."""
+    from jitgen.runtime.machine import cache, dispatch, inspection
+
+    dispatch.ceiling()
+    jitgen.get_num_threads()
+    cache.capacity()
+    inspection.switches()
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from jitgen.benchmarks import demo
+
+    return demo.run(args.file)
+
+
+def _info(_: argparse.Namespace) -> int:
+    import cpuinfo
+
+    native = jitgen.supported_isas()
+    others = " ".join(level.name for level in LEVELS if level.name not in native)
+    if others and find_spec("bochscpu") is None:
+        others += " (after `pip install 'jitgen[emulate]'`)"
+    encoder = encoder_name()
+    if encoder == "iced":
+        encoder += (
+            " (this build has no PeachPy: it was made where neither Debian's python3-peachpy nor"
+            " JITGEN_PEACHPY could be had)"
+        )
+    lines = {
+        "jitgen": jitgen.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "cpu": cpuinfo.get_cpu_info().get("brand_raw", "unknown"),
+        "threads": jitgen.get_num_threads(),
+        "native isas": " ".join(native) or "none: kernels need x86-64 with SSE4.1",
+        "emulated isas": others or "none needed",
+        "active isa": jitgen.active_isa() if native else "none",
+        "encoder": encoder,
+    }
+    print("\n".join(f"{name}: {value}" for name, value in lines.items()))
+    return 0
+
+
+def _dump(args: argparse.Namespace) -> int:
+    if args.format == "bin" and not args.output and sys.stdout.isatty():
+        raise ValueError("raw code would garble the terminal; pass -o FILE, or redirect it")
+    if not args.isa and not jitgen.supported_isas():
+        raise ValueError("this machine runs no ISA level, so choose one with --isa")
+    entry = KERNELS[args.kernel]
+    chosen = {option.name: getattr(args, f"option_{option.name}") for option in entry.options}
+    with use_abi(ABIS[args.abi]):
+        program = entry.generate(isa_named(args.isa or jitgen.active_isa()), **chosen).program
+    content = program.code if args.format == "bin" else getattr(program, args.format).encode()
+    if args.output:
+        args.output.write_bytes(content)
+    else:
+        sys.stdout.buffer.write(content)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
