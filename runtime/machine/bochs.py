@@ -6,9 +6,11 @@ process when a hook raises, as any hook does on Ctrl-C, and at exit under a daem
 
 import ctypes
 import functools
+import importlib.util
 import os
 import struct
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +60,7 @@ class Core:
     """The emulated CPU. There can be only one in a process, and it is not thread-safe."""
 
     def __init__(self) -> None:
-        # Keeping the GIL means that neither fork nor interpreter exit finds the core running.
-        self._library = ctypes.PyDLL(_load_extension(), mode=os.RTLD_NOLOAD)
+        self._library = _load_library()
         self._handle = self._create()
         self._enter_long_mode()
         self._correct_vdpbf16ps()
@@ -148,19 +149,20 @@ class Core:
         self._hook_list = (_POINTER * 3)(*map(ctypes.addressof, self._hooks), None)
 
 
-def _load_extension() -> str:
-    """Load bochscpu's extension module, and return its path."""
+def _load_library() -> ctypes.PyDLL:
+    """Open bochscpu's extension without importing it, which fails on Python 3.13 and later."""
     if sys.platform != "linux":
         raise RuntimeError(f"emulation works on Linux only, and this is {sys.platform}")
-    # The wheel names glibc 2.38 symbols that it never calls here, so bind them lazily.
-    flags = sys.getdlopenflags()
-    sys.setdlopenflags(os.RTLD_LAZY)
-    try:
-        import bochscpu
-    except ImportError as error:
+    spec = importlib.util.find_spec("bochscpu")
+    if spec is None or spec.origin is None:
         raise ImportError(
             "emulation needs jitgen's `emulate` extra: pip install bochscpu-python==0.4.0"
-        ) from error
-    finally:
-        sys.setdlopenflags(flags)
-    return str(bochscpu._bochscpu.__file__)
+        )
+    path = next(Path(spec.origin).parent.glob("_bochscpu*.so"))
+    # It names glibc 2.38 symbols that it never calls here, and ctypes cannot bind lazily.
+    libc = ctypes.CDLL(None)
+    libc.dlopen.restype, libc.dlerror.restype = _POINTER, ctypes.c_char_p
+    if not (handle := libc.dlopen(os.fsencode(path), os.RTLD_LAZY)):
+        raise ImportError(f"cannot load the emulator: {os.fsdecode(libc.dlerror())}")
+    # Keeping the GIL means that neither fork nor interpreter exit finds the core running.
+    return ctypes.PyDLL(str(path), handle=handle)
