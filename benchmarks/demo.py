@@ -55,9 +55,7 @@ def run(path: Path | None = None) -> int:
         print(f"\nFAILED: {', '.join(wrong)} differed from NumPy's float64 by over {_TOLERANCE}.")
         return 1
     made = jitgen.cache_info()
-    print(
-        f"\nAll match NumPy's float64. Generated {made.generated} kernels, {made.code_bytes} bytes."
-    )
+    print(f"\nAll match NumPy's float64, with {made.generated} kernels of {made.code_bytes} bytes.")
     print("Next: `jitgen dump gru-lbr-bwd` shows one, and `jitgen bench` times them with care.")
     return 0
 

@@ -24,15 +24,15 @@ class PostGemmConfig(NamedTuple):
 class PostGemmArguments(NamedTuple):
     rows: int
     gates: int
+    d_gates: int
+    d_cell: int
     grid: int
     h_prev: int
     d_layer: int
     d_iter: int
-    d_gates: int
-    d_cell: int
     d_h_prev: int
-    attention: int = 0
-    d_attention: int = 0
+    attention: int
+    d_attention: int
 
 
 class _Row(NamedTuple):

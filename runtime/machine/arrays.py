@@ -12,6 +12,7 @@ from jitgen.runtime.machine.native import ffi
 
 Array = NDArray[Any]
 
+_BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64
 _KEPT_SCRATCH_BYTES = 2**24
 
@@ -44,9 +45,13 @@ address = _fastest_address()
 
 def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     """An uninitialised array that starts on a cache line."""
+    if dtype is _BYTE and isinstance(shape, int):  # a third of the time, for calls that count it
+        memory = np.empty(shape + _CACHE_LINE, _BYTE)
+        start = -address(memory) % _CACHE_LINE
+        return memory[start : start + shape]
     dtype = np.dtype(dtype)
     count = math.prod(shape) if isinstance(shape, tuple) else shape
-    memory = np.empty(count * dtype.itemsize + _CACHE_LINE, np.uint8)
+    memory = np.empty(count * dtype.itemsize + _CACHE_LINE, _BYTE)
     return np.ndarray(shape, dtype, memory, -address(memory) % _CACHE_LINE)
 
 
