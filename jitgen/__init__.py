@@ -12,20 +12,33 @@ if not os.path.isdir(os.path.join(__path__[0], "runtime")):
 
 # Each public name, and the module that is imported when the name is first used.
 _EXPORTS = {
+    "AUGRU": "jitgen.runtime.ops.rnn.layers",
     "Accumulate": "jitgen.runtime.ops.post_ops",
     "Binary": "jitgen.runtime.ops.post_ops",
+    "ConvTranspose": "jitgen.runtime.ops.conv.api",
     "Eltwise": "jitgen.runtime.ops.post_ops",
+    "GRU": "jitgen.runtime.ops.rnn.layers",
+    "LSTM": "jitgen.runtime.ops.rnn.layers",
+    "RNN": "jitgen.runtime.ops.rnn.layers",
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
+    "conv_backward_data": "jitgen.runtime.ops.conv.api",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
+    "conv_transpose": "jitgen.runtime.ops.conv.api",
     "get_num_threads": "jitgen.runtime.machine.threads",
     "gru_lbr_bwd_postgemm": "jitgen.runtime.ops.postgemm",
+    "max": "jitgen.runtime.ops.reduce.api",
+    "mean": "jitgen.runtime.ops.reduce.api",
     "measure_bandwidth": "jitgen.runtime.ops.limits",
     "measure_fma_peak": "jitgen.runtime.ops.limits",
+    "min": "jitgen.runtime.ops.reduce.api",
+    "prod": "jitgen.runtime.ops.reduce.api",
     "set_num_threads": "jitgen.runtime.machine.threads",
+    "sum": "jitgen.runtime.ops.reduce.api",
     "supported_isas": "jitgen.runtime.machine.dispatch",
     "trace": "jitgen.runtime.machine.tracing",
     "use_isa": "jitgen.runtime.machine.dispatch",
+    "vector_norm": "jitgen.runtime.ops.reduce.api",
 }
 
 if TYPE_CHECKING:
@@ -36,6 +49,9 @@ if TYPE_CHECKING:
     from jitgen.runtime.machine.threads import get_num_threads as get_num_threads
     from jitgen.runtime.machine.threads import set_num_threads as set_num_threads
     from jitgen.runtime.machine.tracing import trace as trace
+    from jitgen.runtime.ops.conv.api import ConvTranspose as ConvTranspose
+    from jitgen.runtime.ops.conv.api import conv_backward_data as conv_backward_data
+    from jitgen.runtime.ops.conv.api import conv_transpose as conv_transpose
     from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans
     from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth
     from jitgen.runtime.ops.limits import measure_fma_peak as measure_fma_peak
@@ -43,6 +59,16 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.post_ops import Binary as Binary
     from jitgen.runtime.ops.post_ops import Eltwise as Eltwise
     from jitgen.runtime.ops.postgemm import gru_lbr_bwd_postgemm as gru_lbr_bwd_postgemm
+    from jitgen.runtime.ops.reduce.api import max as max
+    from jitgen.runtime.ops.reduce.api import mean as mean
+    from jitgen.runtime.ops.reduce.api import min as min
+    from jitgen.runtime.ops.reduce.api import prod as prod
+    from jitgen.runtime.ops.reduce.api import sum as sum
+    from jitgen.runtime.ops.reduce.api import vector_norm as vector_norm
+    from jitgen.runtime.ops.rnn.layers import AUGRU as AUGRU
+    from jitgen.runtime.ops.rnn.layers import GRU as GRU
+    from jitgen.runtime.ops.rnn.layers import LSTM as LSTM
+    from jitgen.runtime.ops.rnn.layers import RNN as RNN
 else:
     __all__ = list(_EXPORTS)
 

@@ -1,0 +1,212 @@
+"""Whole matrix products on the GEMM tile: a few rows times a matrix of weights."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitgen.assembler import Assembler
+from jitgen.dtypes import F32, DType
+from jitgen.kernels.gemm import CACHE_LINE, Format, Operand, Tile, row_tiles
+from jitgen.kernels.team import Share
+from jitgen.loops import Array, spans
+from jitgen.scalars import Int, Integer
+from jitgen.vectors import Vec, Vectors
+
+_PREFETCH_FROM_BYTES = 2**18  # smaller weights are in the L2 cache already
+_CHAINS = 8  # independent sums that keep the FMA units busy
+_DOT_COLUMNS = 4
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def row_stride(nbytes: int) -> int:
+    """An odd number of cache lines, so that successive rows fall in different cache sets."""
+    return (round_up(nbytes, CACHE_LINE) // CACHE_LINE | 1) * CACHE_LINE
+
+
+class Rows(NamedTuple):
+    address: Int
+    stride: int  # bytes
+    dtype: DType = F32
+
+    def row(self, index: Integer) -> Array:
+        return Array(self.address + index * self.stride, self.dtype)
+
+    def after(self, index: Integer) -> "Rows":
+        return self._replace(address=self.row(index).address)
+
+
+class Matrix(NamedTuple):
+    """Weights packed in panels, each the right operand of one tile for the whole depth."""
+
+    format: Format
+    depth: int
+    columns: int
+
+    @property
+    def panels(self) -> int:
+        return -(-self.columns // self.format.columns)
+
+    @property
+    def group_bytes(self) -> int:
+        return self.format.vectors * self.format.vector_bytes
+
+    @property
+    def panel_bytes(self) -> int:
+        """The depth is padded to whole vectors, which is how much is packed at a time."""
+        return round_up(self.depth, self.format.lanes) // self.format.group * self.group_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels * self.panel_bytes
+
+    @property
+    def left_stride(self) -> int:
+        return row_stride(round_up(self.depth, self.format.group) * self.format.left.size)
+
+    @property
+    def sums_stride(self) -> int:
+        """Of rows of results, which are written in whole vectors."""
+        return row_stride(4 * self.columns)
+
+    def panel_widths(self, asm: Assembler, panel: Int) -> Iterator[int]:
+        """Generate a `for` body for each number of vectors that a panel can have."""
+        whole = self.format.vectors
+        last = -(-self.columns // self.format.lanes) - (self.panels - 1) * whole
+        if last == whole or self.panels == 1:
+            yield last
+        else:
+            for case in asm.switch(panel, (self.panels - 1, 0), "panel"):
+                yield last if case else whole
+
+
+class Multiplication(NamedTuple):
+    """`out = left @ weights * scales + bias`, or `out += left @ weights`."""
+
+    matrix: Matrix
+    left: Rows
+    weights: Int
+    out: Rows
+    bias: Int | None = None
+    scales: Int | None = None  # with integer sums only
+    accumulate: bool = False
+
+    def emit(
+        self, asm: Assembler, rows: Int, panels: Share | None = None, parity: Int | None = None
+    ) -> None:
+        """Multiply by packed weights.
+
+        An odd `parity` walks them backward for a lone row, to start on those still in the cache.
+        """
+        matrix = self.matrix
+        start, stop = panels or Share(0, matrix.panels)
+        whole_panels = matrix.columns // matrix.format.columns
+        # One row has too few sums in one panel, so it takes a band of them at once.
+        band = min(-(-_CHAINS // matrix.format.vectors), whole_panels)
+        if band < 2:
+            self._emit_panels(asm, rows, start, stop)
+            return
+        for first in asm.range(start, stop, band, "bands"):
+            count = (stop - first).at_most(band)
+            first = first.copy()
+            if parity is not None:
+                with asm.when(rows == 1), asm.when(parity & 1 != 0, "forward"):
+                    first.set(stop - first - count + start)
+            end = first + count
+            with asm.when(rows == 1), asm.when(first + band <= end.at_most(whole_panels)):
+                self._emit_tile(asm, first, 0, 1, band * matrix.format.vectors)
+                end.set(first)
+            self._emit_panels(asm, rows, first, end)
+
+    def _emit_panels(self, asm: Assembler, rows: Int, start: Integer, stop: Integer) -> None:
+        matrix = self.matrix
+        for panel in asm.range(start, stop, name="panels"):
+            upcoming = None
+            if matrix.nbytes >= _PREFETCH_FROM_BYTES:
+                upcoming = self.weights + (panel + 1) * matrix.panel_bytes
+            for vectors in matrix.panel_widths(asm, panel):
+                for first, height in row_tiles(asm, rows, matrix.format.rows):
+                    self._emit_tile(asm, panel, first, height, vectors, upcoming)
+
+    def _emit_tile(
+        self,
+        asm: Assembler,
+        panel: Int,
+        first_row: Integer,
+        height: int,
+        vectors: int,
+        upcoming: Int | None = None,
+    ) -> None:
+        matrix, format = self.matrix, self.matrix.format
+        asm.comment(f"{height} rows x {vectors * format.lanes} columns over {matrix.depth}")
+        column_bytes = panel * (4 * format.columns)
+        out = self.out.row(first_row).address + column_bytes
+        floats = Vectors(asm, F32, format.width)
+
+        def of_column(values: Int, vector: int) -> Vec:
+            return floats.load(values.at(column_bytes) + vector * format.width)
+
+        def start(v: Vectors, row: int, vector: int) -> Vec:
+            if self.accumulate:
+                return v.load(out.at(row * self.out.stride + vector * format.width))
+            if self.bias is not None and self.scales is None:
+                return of_column(self.bias, vector)
+            return v.zeros()
+
+        def prefetch_next_panel(_: Int) -> None:
+            if upcoming is not None and height > format.rows // 2:
+                asm.PREFETCHT1(upcoming.at())
+                upcoming.__iadd__(CACHE_LINE)
+
+        left = Operand(
+            self.left.row(first_row).address,
+            [row * self.left.stride for row in range(height)],
+            format.left_bytes,
+        )
+        places = [divmod(vector, format.vectors) for vector in range(vectors)]
+        right = Operand(
+            self.weights + panel * matrix.panel_bytes,
+            [ahead * matrix.panel_bytes + vector * format.vector_bytes for ahead, vector in places],
+            matrix.group_bytes,
+        )
+        tile = Tile(asm, format, height, vectors, start)
+        unroll = 2 if height * vectors * format.left_bytes > 48 else 4
+        groups = -(-matrix.depth // format.group)
+        tile.accumulate(left, right, groups, unroll=unroll, each_trip=prefetch_next_panel)
+        for vector in range(vectors):
+            for row, sums in enumerate(tile.sums):
+                total = sums[vector]
+                if self.scales is not None and self.bias is not None:
+                    total = floats.unary("CVTDQ2PS", total) * of_column(self.scales, vector)
+                    total += of_column(self.bias, vector)
+                floats.store(out.at(row * self.out.stride + vector * format.width), total)
+
+    def emit_unpacked(self, asm: Assembler, rows: Int, panels: Share) -> None:
+        """Multiply by float32 weights as they are stored, `[column][depth]`, for a few rows."""
+        columns, panel_columns = self.matrix.columns, self.matrix.format.columns
+        count = min(_DOT_COLUMNS, columns)
+        stop = asm.integer(panels.stop * panel_columns).at_most(columns)
+        for next_column in asm.range(panels.start * panel_columns, stop, count, "columns"):
+            # The last group overlaps the one before, and writes the same values there.
+            column = next_column.at_most(columns - count)
+            weights = Array(self.weights + column * (4 * self.matrix.depth))
+            for row in asm.range(0, rows, name="rows"):
+                total = self._dot_products(asm, self.left.row(row), weights, count)
+                if self.bias is not None:
+                    total += total.v.load(self.bias.at(column, 4))
+                total.v.store(self.out.row(row).address.at(column, 4), total)
+
+    def _dot_products(self, asm: Assembler, left: Array, weights: Array, count: int) -> Vec:
+        v, depth = Vectors(asm), self.matrix.depth
+        sums = [v.zeros() for _ in range(_DOT_COLUMNS)]
+        for span in spans(v, depth):
+            factor = v.widened(span.load(left))
+            for column in range(count):
+                sums[column].add_product(factor, v.widened(span.load(weights.skip(column * depth))))
+        for column, total in enumerate(sums):
+            while total.v.width > 16:
+                low, high = total.v.halves(total)
+                total = sums[column] = low + high
+        four = v.fitting(count)
+        return four.op("HADDPS", four.op("HADDPS", *sums[:2]), four.op("HADDPS", *sums[2:]))

@@ -1,0 +1,1 @@
+"""Recurrent layers: a stateless core (`spec`, `weights`, `core`), and the layers that wrap it."""

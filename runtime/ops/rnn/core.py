@@ -1,0 +1,204 @@
+"""The stateless core: weights and arrays in; outputs and a workspace out.
+
+Layers, PyTorch's operators and ONNX nodes all wrap `forward` and `backward`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitgen.dtypes import BF16, F32, DType
+from jitgen.kernels.rnn.forward import ForwardConfig
+from jitgen.runtime.machine import arrays, dispatch
+from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.ops.rnn import backprop, inputs, sweep
+from jitgen.runtime.ops.rnn.inputs import Layout, States
+from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
+from jitgen.runtime.ops.rnn.weights import Weights
+
+
+class Gradients(NamedTuple):
+    """Float32 arrays, each shaped like what it is the gradient of."""
+
+    input: Any
+    hx: Any
+    attention: Array | None
+    params: dict[str, Array]
+
+
+def workspace_bytes(spec: Spec, slots: int) -> int:
+    """What training keeps of `slots` (steps times rows) inputs. It does not depend on the ISA."""
+    return slots * sum(_record_bytes(spec, layer) for layer in range(spec.layers))
+
+
+def forward(
+    weights: Weights,
+    x: ArrayLike,
+    hx: States = None,
+    lengths: ArrayLike | None = None,
+    attention: ArrayLike | None = None,
+    out: Array | None = None,
+    workspace: Array | None = None,
+    exact_states: bool = False,
+) -> tuple[Array, Any]:
+    """Return `y` and `h_n`. A `workspace` of `workspace_bytes` is filled for `backward`.
+
+    `h_n` has y's float type, unless `exact_states` asks for the float32 that the kernels carry.
+    """
+    spec, x = weights.spec, inputs.real_array("x", x)
+    layout, (source, target) = inputs.layout_of(spec, x), inputs.sequence_types(spec, x.dtype)
+    order = RowOrder(layout.steps, layout.rows, inputs.checked_lengths(layout, lengths))
+    states = [order.sort(state) for state in inputs.fresh_states("hx", spec, layout, hx)]
+    scores = inputs.checked_attention(spec, layout, attention)
+    shape = layout.shape(spec.outputs)
+    if out is not None:
+        inputs.checked_out(out, shape, target)
+    if workspace is not None:
+        _check_workspace(spec, workspace, order)
+
+    written = F32 if spec.sums_after(spec.layers - 1) else target  # a sum is rounded once
+    y = out if written == target and _can_write(out, x, scores) else None
+    y = arrays.aligned_empty(shape, NUMPY_TYPES[written]) if y is None else y
+    if order.slots < layout.steps * layout.rows:
+        y[...] = 0 if written.is_float else _converted(weights, np.zeros(1, np.float32), target)
+    if order.slots:
+        sequences = layout.time_major(inputs.dense_rows(x, source)), layout.time_major(y)
+        _run_layers(weights, sequences, (source, written), states, order, scores, workspace)
+    if written != target:
+        y = _converted(weights, y, target)
+    if out is not None and y is not out:
+        out[...] = y
+    state_type = NUMPY_TYPES[target if target.is_float and not exact_states else F32]
+    h_n = layout.caller_states([order.unsort(state) for state in states], state_type)
+    return y if out is None else out, h_n
+
+
+def backward(
+    weights: Weights,
+    workspace: Array,
+    layout: Layout,
+    lengths: ArrayLike | None,
+    dy: ArrayLike | None,
+    d_h_n: States = None,
+    *,
+    input_gradient: bool = True,
+) -> Gradients:
+    """The gradients of a `forward` call with this workspace, which is left as it is."""
+    spec = weights.spec
+    order = RowOrder(layout.steps, layout.rows, inputs.checked_lengths(layout, lengths))
+    _check_workspace(spec, workspace, order)
+    shape = layout.shape(spec.outputs)
+    if dy is None:
+        dy = np.broadcast_to(np.zeros(spec.outputs, np.float32), shape)
+    d_output = layout.time_major(inputs.dense_rows(inputs.shaped("dy", dy, shape), F32))
+    d_states = [order.sort(state) for state in inputs.fresh_states("d_h_n", spec, layout, d_h_n)]
+
+    dx = arrays.empty(layout.shape(spec.cell.inputs), np.float32) if input_gradient else None
+    if dx is not None and order.slots < layout.steps * layout.rows:
+        dx.fill(0)
+    d_attention = np.zeros(layout.shape(), np.float32) if spec.cell.attention else None
+    shapes = spec.parameter_shapes()
+    params = {name: arrays.empty(shape, np.float32) for name, shape in shapes.items()}
+    if order.slots:
+        backprop.Backprop(weights, order, d_states, params).run(
+            _record_addresses(spec, workspace, order),
+            d_output,
+            None if dx is None else layout.time_major(dx),
+            None if d_attention is None else layout.time_major(d_attention),
+        )
+    else:
+        for gradient in params.values():
+            gradient.fill(0)
+    d_hx = layout.caller_states([order.unsort(state) for state in d_states], NUMPY_TYPES[F32])
+    return Gradients(dx, d_hx, d_attention, params)
+
+
+def check_trainable(spec: Spec) -> None:
+    if spec.cell.weights not in (F32, BF16):
+        raise TypeError(
+            f"a {spec.cell.weights.numpy_name} layer is for inference; "
+            "gradients need dtype 'float32' or 'bfloat16'"
+        )
+
+
+def _check_workspace(spec: Spec, workspace: Array, order: RowOrder) -> None:
+    check_trainable(spec)
+    needed = workspace_bytes(spec, order.slots)
+    if workspace.nbytes < needed or not workspace.flags.c_contiguous:
+        raise ValueError(f"workspace must be {needed} contiguous bytes; got {workspace.nbytes}")
+
+
+def _record_bytes(spec: Spec, layer: int) -> int:
+    return spec.directions * spec.cell_of(layer).record().stride
+
+
+def _record_addresses(spec: Spec, workspace: Array, order: RowOrder) -> list[int]:
+    """Where each layer and direction's records start."""
+    starts = [address(workspace)]
+    for layer in range(spec.layers):
+        for _ in range(spec.directions):
+            starts.append(starts[-1] + order.slots * _record_bytes(spec, layer) // spec.directions)
+    return starts
+
+
+def _can_write(out: Array | None, *read: Array | None) -> bool:
+    """Whether the kernels can write straight into `out`."""
+    if out is None or not (out.flags.c_contiguous and out.flags.aligned):
+        return False
+    return not any(array is not None and np.may_share_memory(out, array) for array in read)
+
+
+def _converted(weights: Weights, y: Array, dtype: DType) -> Array:
+    if not dtype.is_float:
+        scale, shift = weights.parameters[f"hidden_quantization_l{weights.spec.layers - 1}"]
+        y = np.clip(np.rint(np.nan_to_num(y * scale + shift)), *dtype.limits)
+    return y.astype(NUMPY_TYPES[dtype])
+
+
+def _run_layers(
+    weights: Weights,
+    sequences: tuple[Array, Array],
+    types: tuple[DType, DType],
+    states: list[Array],
+    order: RowOrder,
+    attention: Array | None,
+    workspace: Array | None,
+) -> None:
+    spec, target = weights.spec, dispatch.target()
+    packed = weights.worth_packing(order.slots)
+    tables = weights.tables(target, packed)
+    records = None if workspace is None else _record_addresses(spec, workspace, order)
+    sources = [sequences[0]] * spec.directions
+    for layer in range(spec.layers):
+        last, sums = layer == spec.layers - 1, spec.sums_after(layer)
+        width = spec.cell.outputs * (1 if sums else spec.directions)
+        y = sequences[1] if last else arrays.aligned_empty((order.steps, order.rows, width), "f4")
+        parts = backprop.by_direction(spec, y)
+        sweeps = [
+            sweep.Sweep(
+                sources[direction],
+                parts[direction],
+                [state[index] for state in states],
+                tables[index].address,
+                spec.runs_backward(direction),
+                records[index] if records else 0,
+            )
+            for direction in range(spec.directions)
+            for index in [layer * spec.directions + direction]
+        ]
+        config = ForwardConfig(
+            spec.cell_of(layer),
+            source=F32 if layer else types[0],
+            target=types[1] if last else F32,
+            activations=spec.activations,
+            training=workspace is not None,
+            packed=packed,
+        )
+        if sums:
+            sweep.run(config, target, sweeps[:1], order, attention)
+            sweep.run(config._replace(add_to_output=True), target, sweeps[1:], order, attention)
+        else:
+            sweep.run(config, target, sweeps, order, attention)
+        sources = [y] * spec.directions if spec.mix_directions else parts

@@ -1,0 +1,152 @@
+"""Checking a call's arrays, and bringing them to the form that the core takes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitgen.dtypes import BF16, F32, DType
+from jitgen.runtime.machine import arrays
+from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
+
+States = ArrayLike | Sequence[ArrayLike | None] | None
+
+
+class Layout(NamedTuple):
+    """How the caller arranges sequences. The core's are `(steps, rows, ...)`."""
+
+    steps: int
+    rows: int
+    batched: bool
+    batch_first: bool
+
+    def shape(self, *width: int) -> tuple[int, ...]:
+        if not self.batched:
+            return (self.steps, *width)
+        return (
+            (self.rows, self.steps, *width) if self.batch_first else (self.steps, self.rows, *width)
+        )
+
+    def time_major(self, sequence: Array) -> Array:
+        if not self.batched:
+            return sequence[:, None]
+        return sequence.swapaxes(0, 1) if self.batch_first else sequence
+
+    def state_shape(self, spec: Spec, width: int) -> tuple[int, ...]:
+        sweeps = spec.layers * spec.directions
+        return (sweeps, self.rows, width) if self.batched else (sweeps, width)
+
+    def caller_states(self, states: Sequence[Array], dtype: np.dtype[Any]) -> Any:
+        """`h`, or `(h, c)`."""
+        shaped = [(s if self.batched else s[:, 0]).astype(dtype, copy=False) for s in states]
+        return tuple(shaped) if len(shaped) > 1 else shaped[0]
+
+
+def real_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "fiub" and array.dtype != NUMPY_TYPES[BF16]:
+        raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
+    return array
+
+
+def dense_rows(array: Array, dtype: DType) -> Array:
+    """The array itself if the kernels can read it as `dtype`, and otherwise a converted copy."""
+    wanted = NUMPY_TYPES[dtype]
+    if array.dtype == wanted and (array.strides[-1] == wanted.itemsize or array.shape[-1] == 1):
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(wanted, order="C")
+
+
+def sequence_types(spec: Spec, given: np.dtype[Any]) -> tuple[DType, DType]:
+    """The types in which x is read and y is returned."""
+    native = spec.activations or spec.cell.weights
+    source = native if given == NUMPY_TYPES[native] else F32
+    if spec.activations:
+        return source, spec.activations if spec.quantized_output else F32
+    return source, source
+
+
+def layout_of(spec: Spec, x: Array) -> Layout:
+    if x.ndim not in (2, 3) or x.shape[-1] != spec.cell.inputs:
+        axes = "batch, steps" if spec.batch_first else "steps, batch"
+        raise ValueError(
+            f"x must have shape ({axes}, {spec.cell.inputs}) or (steps, {spec.cell.inputs}); "
+            f"got {x.shape}"
+        )
+    if x.ndim == 2:
+        return Layout(len(x), 1, False, spec.batch_first)
+    steps, rows = x.shape[1::-1] if spec.batch_first else x.shape[:2]
+    return Layout(steps, rows, True, spec.batch_first)
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    array = real_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}; got {array.shape}")
+    return array
+
+
+def fresh_states(name: str, spec: Spec, layout: Layout, given: States) -> list[Array]:
+    """New float32 arrays `(layers * directions, rows, width)`. None stands for zeros."""
+    widths = spec.state_widths
+    parts: Sequence[Any] = (given,) * len(widths)
+    if len(widths) == 2 and given is not None:
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise TypeError(f"{name} of an LSTM must be a pair (h, c); got {type(given).__name__}")
+        parts = given
+    states = []
+    for index, (part, width) in enumerate(zip(parts, widths, strict=True)):
+        state = arrays.empty((spec.layers * spec.directions, layout.rows, width), np.float32)
+        if part is None:
+            state.fill(0)
+        else:
+            label = f"{name}[{index}]" if len(widths) == 2 else name
+            state[...] = shaped(label, part, layout.state_shape(spec, width)).reshape(state.shape)
+        states.append(state)
+    return states
+
+
+def checked_lengths(layout: Layout, lengths: ArrayLike | None) -> Array | None:
+    if lengths is None:
+        return None
+    array = real_array("lengths", lengths)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"lengths must hold integers; got dtype {array.dtype}")
+    array = shaped("lengths", array if layout.batched else array.reshape(-1), (layout.rows,))
+    if (outside := array[(array < 0) | (array > layout.steps)]).size:
+        raise ValueError(f"lengths must be from 0 to the {layout.steps} steps; got {outside[0]}")
+    return array.astype(np.int64)
+
+
+def checked_attention(spec: Spec, layout: Layout, attention: ArrayLike | None) -> Array | None:
+    """Float32, `(steps, rows)`."""
+    if attention is None:
+        if spec.cell.attention:
+            raise TypeError(f"an AUGRU needs attention, of shape {layout.shape()}")
+        return None
+    if not spec.cell.attention:
+        raise TypeError(f"attention is for an AUGRU; this layer is a {spec.cell.name.upper()}")
+    array = real_array("attention", attention)
+    if array.shape == layout.shape(1):
+        array = array[..., 0]
+    return layout.time_major(
+        shaped("attention", array, layout.shape()).astype(np.float32, copy=False)
+    )
+
+
+def checked_out(out: object, shape: tuple[int, ...], dtype: DType) -> Array:
+    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+        raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
+    if out.dtype != NUMPY_TYPES[dtype]:
+        raise TypeError(f"out must have dtype {dtype.numpy_name}; got {out.dtype}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; it must be writable")
+    return shaped("out", out, shape)

@@ -1,0 +1,72 @@
+"""The order in which the kernels take a batch's rows: longest first."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from jitgen.kernels.rnn.batch import ROW_ENTRY_BYTES
+from jitgen.runtime.machine.arrays import Array, address
+
+_ENDLESS = 2**62
+_KEPT_ROWS = 4096
+
+
+class RowOrder:
+    def __init__(self, steps: int, rows: int, lengths: Array | None) -> None:
+        self.steps, self.rows, self.lengths = steps, rows, lengths
+        self.order: Array | None = None
+        if lengths is None:
+            self._table = _kept_table() if rows <= _KEPT_ROWS else _equal_rows(rows)
+            self.slots = steps * rows
+        else:
+            self.order = np.argsort(-lengths, kind="stable")
+            self._table = np.empty((rows, 2), np.int64)
+            self._table[:, 0], self._table[:, 1] = self.order, lengths[self.order]
+            self.slots = int(lengths.sum())
+
+    def entry(self, rank: int) -> int:
+        """The address of the kernel's `row_table`, from this row on."""
+        return address(self._table) + rank * ROW_ENTRY_BYTES
+
+    def length(self, rank: int) -> int:
+        return self.steps if self.order is None else int(self._table[rank, 1])
+
+    def groups(self, count: int, most_rows: int) -> list[range]:
+        """About `count` runs of rows with equal work. Rows of no length are in none."""
+        if self.order is None:
+            bounds = [self.rows * part // count for part in range(count + 1)]
+        else:
+            work = np.cumsum(self._table[:, 1])
+            shares = self.slots * np.arange(1, count + 1) // count
+            bounds = [0, *(np.searchsorted(work, shares) + 1).tolist()]
+        return [
+            range(start, min(start + most_rows, stop))
+            for first, stop in zip(bounds, bounds[1:], strict=False)  # noqa: RUF007
+            for start in range(first, stop, most_rows)
+        ]
+
+    def slot_table(self) -> Array:
+        """How many rows and steps come before each step."""
+        steps = np.arange(self.steps, dtype=np.int64)
+        if self.order is None:
+            return steps * self.rows
+        running = np.searchsorted(-self._table[:, 1], -steps).astype(np.int64)
+        return np.cumsum(running) - running
+
+    def sort(self, states: Array) -> Array:
+        """States `(..., rows, width)` in the kernels' order."""
+        return states if self.order is None else np.take(states, self.order, axis=-2)
+
+    def unsort(self, states: Array) -> Array:
+        return states if self.order is None else np.take(states, np.argsort(self.order), axis=-2)
+
+
+def _equal_rows(rows: int) -> Array:
+    table = np.full((rows, 2), _ENDLESS, np.int64)
+    table[:, 0] = np.arange(rows)
+    return table
+
+
+@lru_cache(maxsize=1)
+def _kept_table() -> Array:
+    return _equal_rows(_KEPT_ROWS)

@@ -1,0 +1,167 @@
+"""Short calls, with everything but a few addresses worked out beforehand.
+
+A frame takes the kernel a few microseconds, so the general path's checks would double it.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgen.dtypes import F32
+from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
+from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER
+from jitgen.runtime.machine import arrays, dispatch, threads
+from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine.pool import YIELD_FUNCTION
+from jitgen.runtime.ops.rnn import inputs, sweep
+from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES
+from jitgen.runtime.ops.rnn.weights import Weights
+
+_FLOAT32 = NUMPY_TYPES[F32]
+_MOST_SCRATCH_BYTES = 2**18
+_MOST_SLOTS = 1024
+# The fields of `ForwardArguments` up to `scratch`.
+_pack_head = struct.Struct("<9q").pack
+_HEAD_BYTES = 72
+
+
+class _Layer(NamedTuple):
+    function: Function
+    tails: list[bytes]  # each member's remaining arguments
+    h_offset: int
+    c_offset: int
+    board: bytes
+
+
+class Shortcut:
+    """Runs a one-directional stack on float32 arrays of one shape and strides."""
+
+    def __init__(
+        self, weights: Weights, x: Array, plans: list[sweep.Plan], y_shape: tuple[int, ...]
+    ) -> None:
+        spec = weights.spec
+        layout = inputs.layout_of(spec, x)
+        self._weights, self._order = weights, RowOrder(layout.steps, layout.rows, None)
+        self._y_shape = y_shape
+        self._state_shapes = [layout.state_shape(spec, width) for width in spec.state_widths]
+        self._x_strides = layout.time_major(x).strides[:2]
+        self._y_strides = layout.time_major(np.empty(layout.shape(spec.outputs), _FLOAT32)).strides[
+            :2
+        ]
+        self._scratch_bytes = max(plan.scratch_bytes for plan in plans)
+        self._spare: list[tuple[Array, int, memoryview]] = []
+        self._layers = []
+        for index, (plan, table) in enumerate(zip(plans, weights.tables(dispatch.target()))):
+            function, schedule, _ = plan
+            shared = ForwardArguments(
+                *[0] * 9,
+                weights=table.address,
+                row_table=self._order.entry(0),
+                rows=layout.rows,
+                steps=layout.steps,
+                first_step=0,
+                stop_step=layout.steps,
+                reverse=spec.reverse,
+                chunk_slots=schedule.chunk_slots,
+                members=schedule.members,
+                yield_function=YIELD_FUNCTION,
+            )
+            tails = [function.pack(*shared[:-1], m)[_HEAD_BYTES:] for m in range(schedule.members)]
+            h, c = (4 * index * layout.rows * spec.state_widths[part] for part in (0, -1))
+            board = bytes(schedule.members * BOARD_BYTES_PER_MEMBER)
+            self._layers.append(_Layer(function, tails, h, c, board))
+
+    @classmethod
+    def prepare(cls, weights: Weights, x: Array, as_frame: bool) -> "Shortcut | None":
+        """None unless the call is one short piece of work for each layer."""
+        spec = weights.spec
+        y_shape = *x.shape[:-1], spec.outputs
+        if as_frame:
+            x = np.expand_dims(np.atleast_2d(x), int(spec.batch_first))
+        layout = inputs.layout_of(spec, x)
+        plain = not (spec.bidirectional or spec.cell.attention or spec.quantized_output)
+        short = 0 < layout.steps * layout.rows <= _MOST_SLOTS
+        if not (plain and short and inputs.dense_rows(x, F32) is x):
+            return None
+        shape = dispatch.target(), layout.steps, layout.rows, 1, threads.usable()
+        plans = [
+            sweep.plan(ForwardConfig(spec.cell_of(layer), activations=spec.activations), *shape)
+            for layer in range(spec.layers)
+        ]
+        for _, schedule, scratch_bytes in plans:
+            whole = schedule.groups == 1 and schedule.slice_steps >= layout.steps
+            if not whole or scratch_bytes > _MOST_SCRATCH_BYTES:
+                return None
+        return cls(weights, x, plans, y_shape)
+
+    def call(self, x: Array, hx: Any) -> tuple[Array, Any] | None:
+        """The layer's results, or None if `hx` needs the general path."""
+        shapes = self._state_shapes
+        if len(shapes) == 1:
+            h = _own_copy(hx, shapes[0])
+            return None if h is None else (self.advance(x, address(h), 0), h)
+        if hx is None:
+            hx = None, None
+        elif type(hx) is not tuple or len(hx) != 2:
+            return None
+        h, c = _own_copy(hx[0], shapes[0]), _own_copy(hx[1], shapes[1])
+        if h is None or c is None:
+            return None
+        return self.advance(x, address(h), address(c)), (h, c)
+
+    def advance(self, x: Array, h: int, c: int) -> Array:
+        """Update the states at these addresses, and return y."""
+        try:
+            spare = self._spare.pop()
+        except IndexError:  # the first call, or another thread is in one
+            buffer = arrays.aligned_empty(self._scratch_bytes, np.uint8)
+            spare = buffer, address(buffer), buffer.data
+        x_step, x_row = self._x_strides
+        y_step, y_row = self._y_strides
+        for function, tails, h_offset, c_offset, board in self._layers:
+            y = arrays.empty(self._y_shape, _FLOAT32)
+            head = _pack_head(
+                address(x), x_step, x_row, address(y), y_step, y_row,
+                h + h_offset, c + c_offset, spare[1],
+            )  # fmt: skip
+            if len(tails) == 1:
+                function.run(head + tails[0])
+            else:
+                spare[2][: len(board)] = board
+                threads.run(function, [head + tail for tail in tails])
+            x, x_step, x_row = y, y_step, y_row
+        self._spare.append(spare)
+        return x
+
+
+def _own_copy(state: Any, shape: tuple[int, ...]) -> Array | None:
+    if state is None:
+        return np.zeros(shape, _FLOAT32)
+    if type(state) is np.ndarray and state.shape == shape and state.dtype is _FLOAT32:
+        return state.copy()
+    return None
+
+
+class Shortcuts:
+    """The shortcuts of one set of weights, for the few kinds of call seen last."""
+
+    _KEPT = 8
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self._known: dict[tuple[object, ...], Shortcut | None] = {}
+
+    def find(self, x: Any, as_frame: bool = False) -> Shortcut | None:
+        if type(x) is not np.ndarray or x.dtype is not _FLOAT32:
+            return None
+        key = x.shape, x.strides, as_frame, dispatch.target(), threads.get_num_threads()
+        try:
+            return self._known[key]
+        except KeyError:
+            if len(self._known) >= self._KEPT:
+                self._known.clear()
+            shortcut = self._known[key] = Shortcut.prepare(self.weights, x, as_frame)
+            return shortcut

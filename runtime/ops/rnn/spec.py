@@ -1,0 +1,174 @@
+"""The description of a stack of recurrent layers, and its parameters' names and shapes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
+from jitgen.kernels.rnn.cell import Cell
+
+MAX_WIDTH = 2**16  # keeps every offset within a panel in an instruction's 32 bits
+MAX_LAYERS = 1024
+
+NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
+    F32: np.dtype(np.float32),
+    BF16: np.dtype(ml_dtypes.bfloat16),
+    F16: np.dtype(np.float16),
+    S8: np.dtype(np.int8),
+    U8: np.dtype(np.uint8),
+}
+
+
+class Spec(NamedTuple):
+    cell: Cell  # of the first layer
+    layers: int = 1
+    bias: bool = True
+    batch_first: bool = False
+    bidirectional: bool = False
+    reverse: bool = False
+    merge: str = "concat"
+    mix_directions: bool = True
+    activations: DType | None = None  # u8 or s8, with int8 weights
+    quantized_output: bool = False
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def outputs(self) -> int:
+        return self.cell.outputs * (self.directions if self.merge == "concat" else 1)
+
+    @property
+    def state_widths(self) -> tuple[int, ...]:
+        """Of h, and of c if there is one."""
+        cell = self.cell
+        return (cell.outputs, cell.units) if cell.kind == "lstm" else (cell.outputs,)
+
+    def cell_of(self, layer: int) -> Cell:
+        inputs = self.outputs if self.mix_directions else self.cell.outputs
+        return self.cell._replace(inputs=inputs) if layer else self.cell
+
+    def merges_after(self, layer: int) -> bool:
+        return self.mix_directions or layer == self.layers - 1
+
+    def sums_after(self, layer: int) -> bool:
+        return self.bidirectional and self.merge == "sum" and self.merges_after(layer)
+
+    def runs_backward(self, direction: int) -> bool:
+        return self.reverse or direction == 1
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """In PyTorch's order."""
+        shapes = {}
+        for layer in range(self.layers):
+            cell = self.cell_of(layer)
+            gates = cell.gates * cell.units
+            own: dict[str, tuple[int, ...]] = {
+                "weight_ih": (gates, cell.inputs),
+                "weight_hh": (gates, cell.outputs),
+            }
+            if self.bias:
+                own |= {"bias_ih": (gates,), "bias_hh": (gates,)}
+            if cell.projection:
+                own["weight_hr"] = (cell.projection, cell.units)
+            if cell.peephole:
+                own["weight_ch"] = (3 * cell.units,)
+            for direction in range(self.directions):
+                shapes |= {name + suffix(layer, direction): shape for name, shape in own.items()}
+        return shapes
+
+
+def suffix(layer: int, direction: int) -> str:
+    return f"_l{layer}_reverse" if direction else f"_l{layer}"
+
+
+def make_spec(
+    kind: str,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int = 1,
+    *,
+    bias: bool = True,
+    batch_first: bool = False,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    merge: str = "concat",
+    mix_directions: bool = True,
+    clip: float | None = None,
+    dtype: object = "float32",
+    nonlinearity: str = "tanh",
+    negative_slope: float = 0.0,
+    proj_size: int = 0,
+    peephole: bool = False,
+    linear_before_reset: bool = True,
+    convention: str = "onednn",
+) -> Spec:
+    """Check a layer's arguments. `kind` is "rnn", "lstm", "gru" or "augru"."""
+    if reverse and bidirectional:
+        raise ValueError("reverse=True runs one direction; it cannot go with bidirectional=True")
+    if clip is not None and not _number("clip", clip) > 0:
+        raise ValueError(f"clip must be positive, or None; got {clip!r}")
+    if _number("negative_slope", negative_slope) and nonlinearity != "relu":
+        raise ValueError(f"negative_slope needs nonlinearity='relu'; got {nonlinearity!r}")
+    _choice("convention", convention, ("onednn", "dien"))
+    cell = Cell(
+        "gru" if kind == "augru" else kind,
+        whole_number("input_size", input_size, 1, MAX_WIDTH),
+        whole_number("hidden_size", hidden_size, 1, MAX_WIDTH),
+        whole_number("proj_size", proj_size, 0, MAX_WIDTH),
+        bool(peephole),
+        bool(linear_before_reset),
+        convention if kind == "augru" else None,
+        _choice("nonlinearity", nonlinearity, ("tanh", "relu", "sigmoid")),
+        float(negative_slope),
+        None if clip is None else float(clip),
+        type_named("dtype", dtype, (F32, BF16, F16, S8)),
+    )
+    return Spec(
+        cell,
+        whole_number("num_layers", num_layers, 1, MAX_LAYERS),
+        bool(bias),
+        bool(batch_first),
+        bool(bidirectional),
+        bool(reverse),
+        _choice("merge", merge, ("concat", "sum")),
+        bool(mix_directions),
+        U8 if cell.weights == S8 else None,
+    )
+
+
+def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}; got {value}")
+    return operator.index(value)
+
+
+def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:
+    try:
+        text = np.dtype(value).name
+    except (TypeError, ValueError):
+        text = repr(value)
+    names = [dtype.numpy_name for dtype in allowed]
+    return allowed[names.index(_choice(name, text, names))]
+
+
+def _number(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not math.fabs(value) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32; got {value!r}")
+    return float(value)
+
+
+def _choice(name: str, value: str, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+    return value

@@ -1,0 +1,68 @@
+"""Running a layer one frame at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.ops.rnn import core, inputs
+from jitgen.runtime.ops.rnn.shortcut import Shortcuts
+from jitgen.runtime.ops.rnn.spec import whole_number
+
+
+class Stream:
+    """`step(x_t)` advances the state by one frame, with the layer's current weights.
+
+    A stream belongs to one thread at a time.
+    """
+
+    def __init__(self, current: Callable[[], Shortcuts], batch: int) -> None:
+        spec = current().weights.spec
+        if spec.bidirectional or spec.reverse:
+            raise ValueError("a stream runs forward in time; this layer also reads later frames")
+        self._current, self._spec = current, spec
+        rows = whole_number("batch", batch, 0, 2**62)
+        self._layout = inputs.Layout(1, rows, batched=True, batch_first=spec.batch_first)
+        self._frame_shape = rows, spec.cell.inputs
+        self._states = inputs.fresh_states("state", spec, self._layout, None)
+
+    def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
+        """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
+        frame = x if type(x) is np.ndarray else inputs.real_array("x", x)
+        lone = frame.ndim == 1
+        if (frame.shape if not lone else (1, len(frame))) != self._frame_shape:
+            raise ValueError(f"x must have shape {self._frame_shape}; got {frame.shape}")
+        shortcuts, states = self._current(), self._states
+        shortcut = shortcuts.find(frame, as_frame=True) if attention is None else None
+        if shortcut is not None:
+            return shortcut.advance(frame, address(states[0]), address(states[-1]))
+        layout = self._layout
+        if attention is not None:
+            attention = inputs.real_array("attention", attention)
+            attention = inputs.shaped("attention", attention.reshape(-1), (layout.rows,))
+            attention = attention.reshape(layout.shape())
+        sequence = frame.reshape(layout.shape(frame.shape[-1]))
+        hx = states if len(states) > 1 else states[0]
+        y, final = core.forward(shortcuts.weights, sequence, hx, None, attention, exact_states=True)
+        self._states = list(final) if len(states) > 1 else [final]
+        return y.reshape(*frame.shape[:-1], y.shape[-1])
+
+    @property
+    def state(self) -> Any:
+        """A float32 copy of `h`, or of `(h, c)`, shaped like the layer's `h_n`. It can be set."""
+        return self._layout.caller_states([s.copy() for s in self._states], np.dtype(np.float32))
+
+    @state.setter
+    def state(self, value: inputs.States) -> None:
+        self._states = inputs.fresh_states("state", self._spec, self._layout, value)
+
+    def reset(self, rows: Any = None) -> None:
+        """Zero the state of all rows, or of those that an index, a list or a mask picks."""
+        try:
+            chosen = np.arange(self._layout.rows)[slice(None) if rows is None else rows]
+        except IndexError as error:
+            raise ValueError(f"rows must pick from {self._layout.rows} rows: {error}") from None
+        for state in self._states:
+            state[:, chosen] = 0

@@ -1,0 +1,103 @@
+"""Running the forward kernel over one layer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitgen.kernels.rnn import forward
+from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
+from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER
+from jitgen.runtime.machine import arrays, cache, threads
+from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine.pool import YIELD_FUNCTION
+from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.schedule import Schedule, make_schedule, waves
+
+
+class Sweep(NamedTuple):
+    """One direction of one layer. Sequences are `(steps, rows, width)`, with dense last axes."""
+
+    x: Array
+    y: Array
+    states: Sequence[Array]  # float32, in the rows' order; updated in place
+    weights: int
+    reverse: bool
+    records: int = 0
+
+
+class Plan(NamedTuple):
+    function: Function
+    schedule: Schedule
+    scratch_bytes: int  # of one group
+
+
+@cache.planned
+def plan(
+    config: ForwardConfig, target: Target, steps: int, rows: int, sweeps: int, thread_count: int
+) -> Plan:
+    schedule = make_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
+    function = cache.load(forward.generate, config._replace(team=schedule.members > 1), target)
+    size = forward.scratch_bytes(
+        config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
+    )
+    return Plan(function, schedule, size)
+
+
+def sequence_arguments(sequence: Array | None) -> tuple[int, ...]:
+    """Its address, and the bytes between steps and between rows."""
+    return (0, 0, 0) if sequence is None else (address(sequence), *sequence.strides[:2])
+
+
+def run(
+    config: ForwardConfig,
+    target: Target,
+    sweeps: Sequence[Sweep],
+    order: RowOrder,
+    attention: Array | None,
+) -> None:
+    """Run sweeps that are independent of one another."""
+    function, schedule, scratch_bytes = plan(
+        config, target, order.steps, order.rows, len(sweeps), threads.usable()
+    )
+    slot_table = order.slot_table() if config.training else None
+    record_bytes = config.cell.record().stride if config.training else 0
+    board_bytes = schedule.members * BOARD_BYTES_PER_MEMBER
+
+    def arguments(sweep: Sweep, rows: range, first_step: int, scratch: int) -> ForwardArguments:
+        h, c = sweep.states[0], sweep.states[-1]
+        return ForwardArguments(
+            *sequence_arguments(sweep.x),
+            *sequence_arguments(sweep.y),
+            h=address(h) + rows.start * h.strides[0],
+            c=address(c) + rows.start * c.strides[0],
+            weights=sweep.weights,
+            scratch=scratch,
+            row_table=order.entry(rows.start),
+            rows=len(rows),
+            steps=order.steps,
+            first_step=first_step,
+            stop_step=min(first_step + schedule.slice_steps, order.steps),
+            reverse=sweep.reverse,
+            chunk_slots=schedule.chunk_slots,
+            attention=0 if attention is None else address(attention),
+            attention_step=0 if attention is None else attention.strides[0],
+            attention_row=0 if attention is None else attention.strides[1],
+            records=sweep.records + rows.start * record_bytes,
+            slot_table=0 if slot_table is None else address(slot_table),
+            members=schedule.members,
+            yield_function=YIELD_FUNCTION,
+        )
+
+    scratch = arrays.take_scratch(schedule.at_once * scratch_bytes)
+    groups = order.groups(schedule.groups, schedule.group_rows)
+    for wave in waves([(sweep, rows) for rows in groups for sweep in sweeps], schedule.at_once):
+        for first_step in range(0, order.length(wave[0][1].start), schedule.slice_steps):
+            tasks = []
+            for place, (sweep, rows) in enumerate(wave):
+                start = place * scratch_bytes
+                scratch[start : start + board_bytes] = 0
+                shared = arguments(sweep, rows, first_step, address(scratch) + start)
+                tasks += [function.pack(*shared[:-1], member) for member in range(schedule.members)]
+            threads.run(function, tasks)
+    arrays.return_scratch(scratch)

@@ -1,0 +1,122 @@
+"""A stack's parameters, and the packed forms that the kernels read."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jitgen.arguments import layout
+from jitgen.dtypes import F32, S8
+from jitgen.kernels import packing
+from jitgen.kernels.matrix import Matrix, round_up
+from jitgen.kernels.rnn.cell import Product
+from jitgen.kernels.rnn.forward import ProductEntry
+from jitgen.runtime.machine import arrays, cache, threads
+from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, suffix
+
+_THREADED_PACK_BYTES = 2**18
+# Packing costs about as much as this many rows' products.
+_UNPACKED_SLOTS = 6
+_pack_entry = layout(ProductEntry).pack
+
+
+class Table(NamedTuple):
+    """The forward kernel's `weights` argument, with the arrays that it points to."""
+
+    address: int
+    owners: list[Array]
+
+
+class Weights:
+    """Parameters by name, which must not change while this object is in use.
+
+    Each packed form is made when first needed, and kept. With `reused=False`, a call with few rows
+    reads the parameters where they are.
+    """
+
+    def __init__(self, spec: Spec, parameters: Mapping[str, Array], *, reused: bool = True) -> None:
+        self.spec, self.parameters, self._reused = spec, parameters, reused
+        self._tables: dict[tuple[Target, bool], list[Table]] = {}
+        self._transposed: dict[tuple[Target, int, int, str], Array] = {}
+
+    def worth_packing(self, slots: int) -> bool:
+        return self._reused or slots > _UNPACKED_SLOTS or self.spec.cell.weights != F32
+
+    def tables(self, target: Target, packed: bool = True) -> list[Table]:
+        """One for each layer and direction, in the order of the states."""
+        if (tables := self._tables.get((target, packed))) is None:
+            made = [
+                self._table(target, layer, direction, packed)
+                for layer in range(self.spec.layers)
+                for direction in range(self.spec.directions)
+            ]
+            tables = self._tables.setdefault((target, packed), made)
+        return tables
+
+    def transposed(self, target: Target, layer: int, direction: int, product: Product) -> Array:
+        """A product's weights, packed for the backward pass."""
+        key = target, layer, direction, product.name
+        if (packed := self._transposed.get(key)) is None:
+            matrix = self.spec.cell_of(layer).transposed_matrix(product, target.isa)
+            source = self._rows(product, suffix(layer, direction))
+            packed = self._transposed.setdefault(key, _pack(matrix, source, target, False))
+        return packed
+
+    def peephole(self, layer: int, direction: int) -> Array | None:
+        values = self.parameters.get("weight_ch" + suffix(layer, direction))
+        return None if values is None else _plain(values, NUMPY_TYPES[F32])
+
+    def _rows(self, product: Product, ending: str) -> Array:
+        whole = self.parameters[f"weight_{product.parameter}{ending}"]
+        rows = whole[product.first : product.first + product.columns]
+        return _plain(rows, NUMPY_TYPES[self.spec.cell.weights])
+
+    def _table(self, target: Target, layer: int, direction: int, packed: bool) -> Table:
+        cell, ending = self.spec.cell_of(layer), suffix(layer, direction)
+        peephole = self.peephole(layer, direction)
+        entries, owners = b"", []
+        for product in cell.products:
+            weights, part = self._rows(product, ending), slice(product.first, None)
+            bias = self.parameters.get(f"bias_{product.parameter}{ending}")
+            bias = 0.0 if bias is None else bias[part][: product.columns]
+            column_scales, scale, shift = None, 1.0, 0.0
+            if cell.weights == S8:
+                operand = "hidden" if product.name == "candidate" else product.name
+                scale, shift = map(float, self.parameters[f"{operand}_quantization_l{layer}"])
+                weight_scales = self.parameters[f"weight_{product.parameter}{ending}_scale"]
+                steps = 1 / (scale * weight_scales[part][: product.columns].astype(np.float64))
+                zero = shift + 128 * (self.spec.activations == S8)  # as the GEMM's u8 operand
+                bias = bias - zero * weights.sum(axis=1, dtype=np.int64) * steps
+                column_scales = _padded(steps, product.columns)
+            if packed:
+                weights = _pack(cell.matrix(product, target.isa), weights, target, True)
+            pointed = weights, _padded(bias, product.columns), column_scales, peephole
+            entries += _pack_entry(*(0 if a is None else address(a) for a in pointed), scale, shift)
+            owners += [array for array in pointed if array is not None]
+        table = np.frombuffer(entries, np.uint8)
+        return Table(address(table), [table, *owners])
+
+
+def _plain(values: Array, dtype: np.dtype[np.generic]) -> Array:
+    return np.ascontiguousarray(values, dtype)
+
+
+def _padded(values: Array | float, count: int) -> Array:
+    """Float32 values that can be read in whole vectors."""
+    padded = arrays.aligned_empty(round_up(count, 16), np.float32)
+    padded[:count], padded[count:] = values, 0
+    return padded
+
+
+def _pack(matrix: Matrix, source: Array, target: Target, columns_first: bool) -> Array:
+    function = cache.load(
+        packing.generate, packing.PackConfig(matrix.format, columns_first), target
+    )
+    packed = arrays.aligned_empty(matrix.nbytes, np.uint8)
+    common = address(source), address(packed), matrix.depth, matrix.columns, matrix.panel_bytes
+    parts = threads.usable() if matrix.nbytes >= _THREADED_PACK_BYTES else 1
+    bounds = [matrix.panels * part // parts for part in range(parts + 1)]
+    threads.run(function, [function.pack(*common, *bounds[i : i + 2]) for i in range(parts)])
+    return packed
