@@ -25,6 +25,8 @@ _EXPORTS = {
     "conv_backward_data": "jitgen.runtime.ops.conv.api",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "conv_transpose": "jitgen.runtime.ops.conv.api",
+    "custom_kernel": "jitgen.runtime.ops.custom.whole",
+    "elementwise": "jitgen.runtime.ops.custom.elementwise",
     "get_num_threads": "jitgen.runtime.machine.threads",
     "gru_lbr_bwd_postgemm": "jitgen.runtime.ops.postgemm",
     "max": "jitgen.runtime.ops.reduce.api",
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.conv.api import conv_backward_data as conv_backward_data
     from jitgen.runtime.ops.conv.api import conv_transpose as conv_transpose
     from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans
+    from jitgen.runtime.ops.custom.elementwise import elementwise as elementwise
+    from jitgen.runtime.ops.custom.whole import custom_kernel as custom_kernel
     from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth
     from jitgen.runtime.ops.limits import measure_fma_peak as measure_fma_peak
     from jitgen.runtime.ops.post_ops import Accumulate as Accumulate

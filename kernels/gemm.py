@@ -130,33 +130,39 @@ class Tile:
     def _add_group(self, left: Operand, right: Operand, group: int) -> None:
         rows = [left.address.at(offset + group * left.step) for offset in left.offsets]
         columns = [right.address.at(offset + group * right.step) for offset in right.offsets]
+        self.add_group(rows, columns)
+
+    def add_group(self, rows: Sequence[Memory], columns: Sequence[Memory]) -> None:
+        """Add one group of the depth, wherever each row's and each vector's values are."""
         for part in range(self.format.left_bytes // 4):
-            if len(rows) < len(columns) and len(rows) <= 2:  # hold whichever side is shorter
+            if len(rows) < len(columns):  # hold whichever side is shorter
                 factors = [self.v.broadcast(row + 4 * part) for row in rows]
                 for vector, column in enumerate(columns):
                     weights = self._weights(column, part)
                     for sums, factor in zip(self.sums, factors, strict=True):
-                        self._add_product(sums[vector], factor, weights)
+                        self.add_product(sums[vector], factor, weights)
             else:
                 held = [self._weights(column, part) for column in columns]
                 for sums, row in zip(self.sums, rows, strict=True):
                     factor = self.v.broadcast(row + 4 * part)
                     for total, weights in zip(sums, held, strict=True):
-                        self._add_product(total, factor, weights)
+                        self.add_product(total, factor, weights)
 
     def _weights(self, source: Memory, part: int) -> Vec:
         v, format = self.v, self.format
         if format.left == S16:
-            return v.of(S16).load(source, S8)
+            return v.of(S16).load(source, format.weights)
         if format.weights == BF16 and format.left == F32:
             pairs = v.integers().load(source)
             return (pairs & pairs.v.bits(0xFFFF0000) if part else pairs << 16).view(F32)
         return v.load(source, F16 if format.weights == F16 else None)
 
-    def _add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
+    def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
         left = self.format.left
         if left == F32:
             total.add_product(factor, weights)
+        elif left == S16 and self.asm.isa.vnni:
+            self.asm.VPDPWSSD(total, factor, weights)
         elif left == S16:
             total += self.v.op("PMADDWD", factor, weights)
         else:

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from jitgen.assembler import Assembler, Kernel
+from jitgen.conversion import round_to
 from jitgen.dtypes import F32, S32, U8, DType
 from jitgen.isa import Isa
-from jitgen.loops import Array, spans
+from jitgen.loops import Array, Span, spans
 from jitgen.operands import Memory
 from jitgen.scalars import Int
-from jitgen.vectors import Vectors
+from jitgen.vectors import Vec, Vectors
 
 _MOVES_PER_TRIP = 4
 _SMALL_PIXEL_BYTES = 128
@@ -23,6 +24,23 @@ class Pixel(NamedTuple):
     block: int
     source_pitch: int  # bytes from one pixel to the next
     target_pitch: int
+    precision: DType = F32  # that floats are rounded to when they are converted
+
+    @property
+    def converts(self) -> bool:
+        return self.source != self.target or self.rounds
+
+    @property
+    def rounds(self) -> bool:
+        return self.precision not in (F32, self.source, self.target)
+
+    def lanes(self, asm: Assembler) -> Vectors:
+        """The 32-bit lanes that values are converted in."""
+        return Vectors(asm, F32 if self.source.is_float else S32)
+
+    def read(self, v: Vectors, place: Memory) -> Vec:
+        values = v.load(place, self.source)
+        return round_to(values, self.precision) if self.rounds else values
 
 
 class Run(NamedTuple):
@@ -87,8 +105,7 @@ def stage_run(asm: Assembler, pixel: Pixel, run: Run, source: Int, target: Int) 
     for together in (_MOVES_PER_TRIP, 1) if pixel.target_pitch <= _SMALL_PIXEL_BYTES else (1,):
         with asm.repeat(left // together, "copied_columns"):
             for column in range(together):
-                read = Array(source, U8, column * pixel.source_pitch)
-                _copy_pixel(asm, pixel, read, Array(target, U8, column * pixel.target_pitch))
+                _copy_pixel(asm, pixel, source, target, column)
             source += together * pixel.source_pitch
             target += together * pixel.target_pitch
         left = left % together
@@ -104,30 +121,22 @@ def _zero_pixels(asm: Assembler, pixel: Pixel, count: Int, target: Int) -> None:
         target += pixel.target_pitch
 
 
-def _copy_pixel(asm: Assembler, pixel: Pixel, source: Array, target: Array) -> None:
-    channels, block = pixel.channels, pixel.block
-    if pixel.source == pixel.target:
-        v, channels, block = (
-            Vectors(asm, U8),
-            channels * pixel.source.size,
-            block * pixel.source.size,
-        )
+def _copy_pixel(asm: Assembler, pixel: Pixel, source: Int, target: Int, column: int) -> None:
+    if pixel.converts:
+        v = pixel.lanes(asm)
     else:
-        v = Vectors(asm, F32 if pixel.source.is_float else S32)
-        source = Array(source.address, pixel.source, source.offset // pixel.source.size)
-        target = Array(target.address, pixel.target, target.offset // pixel.target.size)
-    done = channels - channels % v.lanes
+        v, size = Vectors(asm, U8), pixel.source.size
+        pixel = Pixel(U8, U8, pixel.channels * size, pixel.block * size, *pixel[4:6])
+    read = Array(source, pixel.source, column * pixel.source_pitch // pixel.source.size)
+    written = Array(target, pixel.target, column * pixel.target_pitch // pixel.target.size)
+    done = pixel.channels - pixel.channels % v.lanes
     for span in spans(v, done, interleave=_MOVES_PER_TRIP):
-        span.store(target, span.load(source))
-    if done < channels:
+        span.store(written, pixel.read(span.v, span.place(read)))
+    if done < pixel.channels:
         # The channel tail masks the load, which brings zeros; the block tail masks the store.
-        stored = v.fitting(min(v.lanes, block - done))
-        tail = stored.first(channels - done).load(_element(source, done), source.dtype)
-        stored.store(_element(target, done), tail, target.dtype)
-        done += min(v.lanes, block - done)
-    for span in spans(v, block - done, interleave=_MOVES_PER_TRIP):
-        span.store(target.skip(done), span.v.zeros())
-
-
-def _element(array: Array, index: int) -> Memory:
-    return array.address.at(array.offset + index, array.dtype.size)
+        stored = min(v.lanes, pixel.block - done)
+        span = Span(v.fitting(stored), done)
+        span.store(written, pixel.read(span.v.first(pixel.channels - done), span.place(read)))
+        done += stored
+    for span in spans(v, pixel.block - done, interleave=_MOVES_PER_TRIP):
+        span.store(written.skip(done), span.v.zeros())

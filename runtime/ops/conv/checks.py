@@ -1,16 +1,24 @@
 """Turning a caller's values into arrays and integers, or into an error that names the argument."""
 
 import operator
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
 from jitgen.runtime.machine.arrays import Array
 
 LARGEST = 2**31 - 1  # of a stride, a padding, a dilation or a block
+MAX_CHANNELS = 2**24  # so that the pixels of one loop trip are within a 32-bit displacement
+
+_KERNEL_TYPES = {dtype.numpy_name: dtype for dtype in (F32, BF16, F16, S32, S8, U8)}
+_USUAL_DTYPES = frozenset(map(np.dtype, ("float32", "float16", "int8", "uint8")))
 
 
 def real_array(name: str, value: object) -> Array:
+    if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES:
+        return value
     if type(value) is not np.ndarray and np.ma.isMaskedArray(value):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(value)")
     try:
@@ -23,6 +31,8 @@ def real_array(name: str, value: object) -> Array:
 
 
 def integer(name: str, value: Any, lowest: int, highest: int = LARGEST) -> int:
+    if type(value) is int and lowest <= value <= highest:
+        return value
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -35,7 +45,7 @@ def integer(name: str, value: Any, lowest: int, highest: int = LARGEST) -> int:
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def pair(name: str, value: Any, highest: int = LARGEST) -> tuple[int, int]:
@@ -44,3 +54,28 @@ def pair(name: str, value: Any, highest: int = LARGEST) -> tuple[int, int]:
     if len(value) != 2:
         raise ValueError(f"{name} must be a pair of integers; got {value!r}")
     return integer(name, value[0], 0, highest), integer(name, value[1], 0, highest)
+
+
+def kernel_type(dtype: np.dtype[Any]) -> DType | None:
+    return _KERNEL_TYPES.get(dtype.name)
+
+
+@cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    if dtype == BF16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype.numpy_name)
+
+
+def result_type(name: str, value: Any) -> DType:
+    try:
+        dtype = (
+            BF16 if isinstance(value, str) and value == "bfloat16" else kernel_type(np.dtype(value))
+        )
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None:
+        raise TypeError(f"{name} must be one of {', '.join(_KERNEL_TYPES)}; got {value!r}")
+    return dtype

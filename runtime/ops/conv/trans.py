@@ -12,7 +12,6 @@ from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.conv import checks
 
-_MAX_CHANNELS = 2**24  # so that the pixels of one loop trip are within a 32-bit displacement
 _SHARED_BYTES = 2**19  # the least that is worth a thread
 _TASK_BYTES = 2**27  # the most to write before returning to Python
 
@@ -30,13 +29,13 @@ def conv_bwd_trans(
     has the dtype of `d_out`.
     """
     image = checks.real_array("d_out", d_out)
-    if image.ndim != 3 or image.shape[2] > _MAX_CHANNELS:
+    if image.ndim != 3 or image.shape[2] > checks.MAX_CHANNELS:
         raise ValueError(
-            f"d_out must have shape (H, W, C), with C up to {_MAX_CHANNELS}; got {image.shape}"
+            f"d_out must have shape (H, W, C), with C up to {checks.MAX_CHANNELS}; got {image.shape}"
         )
     if image.itemsize > 8:
         raise TypeError(f"d_out must have elements of at most 8 bytes; got dtype {image.dtype}")
-    block = checks.integer("block", block, 1, _MAX_CHANNELS)
+    block = checks.integer("block", block, 1, checks.MAX_CHANNELS)
     if not checks.is_sequence(pads) or len(pads) != 2:
         raise ValueError(f"pads must be ((top, bottom), (left, right)); got {pads!r}")
     top, bottom = checks.pair("pads[0]", pads[0])

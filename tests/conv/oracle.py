@@ -1,0 +1,57 @@
+"""Random convolutions, and what PyTorch makes of them in float64."""
+
+import numpy as np
+import torch
+
+# (groups, inputs of a group, outputs of a group): each path, with whole and partial vectors.
+DENSE = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 128), (3, 2, 9)]
+DEPTHWISE = [(4, 1, 1), (37, 1, 1), (150, 1, 1), (64, 1, 1)]
+FEW_CHANNELS = [(1, 21, 3), (1, 1, 1), (2, 9, 2), (3, 1, 2), (1, 40, 5), (3, 1, 1)]
+
+
+def as_float64(array):
+    return None if array is None else torch.from_numpy(np.array(array, np.float64))
+
+
+def transposed(x, weight, bias=None, *, stride=1, padding=None, output_padding=0, **options):
+    """Channels-first. `padding` has a pair for each axis, and is cut off afterwards."""
+    rank = np.ndim(weight) - 2
+    function = getattr(torch.nn.functional, f"conv_transpose{rank}d")
+    y = function(*map(as_float64, (x, weight, bias)), stride, 0, output_padding, **options).numpy()
+    kept = [slice(before, -after or None) for before, after in padding or [(0, 0)] * rank]
+    return y[(..., *kept)]
+
+
+def random_problem(rng, channels, rank, largest=None):
+    """The shapes of x and weight, and options that leave some output."""
+    groups, depth, columns = channels
+    size = rng.integers(1, 1 + (largest or (40, 9, 4)[rank - 1]), rank)
+    kernel, stride = rng.integers(1, (8, 5, 4)[rank - 1], (2, rank))
+    dilation = rng.choice([1, 1, 1, 2, 3, 7 if rank < 3 else 1], rank)
+    extra = rng.integers(0, np.maximum(stride, dilation))
+    spare = (size - 1) * stride + (kernel - 1) * dilation + extra
+    before = rng.integers(0, np.minimum(spare, 4) + 1)
+    after = rng.integers(0, np.minimum(spare - before, 4) + 1)
+    options = {
+        "stride": stride.tolist(),
+        "padding": np.stack([before, after], 1).tolist(),
+        "output_padding": extra.tolist(),
+        "dilation": dilation.tolist(),
+        "groups": groups,
+    }
+    x_shape = (rng.integers(1, 3), groups * depth, *size)
+    return x_shape, (groups * depth, columns, *kernel), options
+
+
+def laid_out(array, channels_last):
+    return np.ascontiguousarray(np.moveaxis(array, 1, -1)) if channels_last else array
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def assert_close(result, expected, tolerance=1e-5):
+    assert result.shape == expected.shape
+    error = np.abs(result.astype(np.float64) - expected).max(initial=0)
+    assert error <= tolerance * np.abs(expected).max(initial=0)
