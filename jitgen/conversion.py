@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from jitgen.dtypes import BF16, F16, F32, F64, S32, DType
+from jitgen.dtypes import BF16, F16, F32, F64, S32, S64, U64, DType
 from jitgen.operands import Bank, Memory, Register
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _LETTER = {1: "B", 2: "W", 4: "D", 8: "Q"}
 _EXPONENT = 0x7F800000
 _SMALLEST_NORMAL_F16 = 2.0**-14
+_ROUNDER = 1.5 * 2**52  # adding this to a float64 leaves it, rounded, in the lowest bits
 
 
 def widen(v: Vectors, raw: Register | Memory, dtype: DType) -> Vec:
@@ -30,6 +31,11 @@ def widen(v: Vectors, raw: Register | Memory, dtype: DType) -> Vec:
             return v.unary("CVTDQ2PS", _extend(v.integers(), raw, dtype))
     if v.dtype == F64 and dtype in (F32, S32):
         return v.unary("CVTPS2PD" if dtype == F32 else "CVTDQ2PD", raw)
+    if v.dtype == F64 and dtype.size < 4:
+        half = v.of(F32 if dtype.is_float else S32).fitting(max(4, v.lanes))
+        return widen(v, widen(half, raw, dtype).register, half.dtype)
+    if v.dtype == F64 and not dtype.is_float:
+        return _double_from_integer(_extend(v.of(S64 if dtype == S64 else U64), raw, dtype))
     raise TypeError(f"cannot load {dtype} elements into {v.dtype} lanes")
 
 
@@ -56,6 +62,9 @@ def narrow(value: Vec, dtype: DType) -> Register:
     if v.dtype == F64 and dtype == F32:
         v.asm.simd("CVTPD2PS", packed := _half_register(v), value)
         return packed
+    if v.dtype == F64 and dtype in (F16, BF16):
+        half = v.of(F32).fitting(max(4, v.lanes))
+        return narrow(half.unary("MOVAPS", narrow(_rounded_to_odd(value), F32)), dtype)
     raise TypeError(f"cannot store {v.dtype} lanes as {dtype} elements")
 
 
@@ -66,6 +75,36 @@ def round_to(value: Vec, dtype: DType) -> Vec:
     if dtype == BF16:
         return _bfloat_in_high_half(value).view(F32) & value.v.bits(0xFFFF0000)
     return widen(value.v, narrow(value, dtype), dtype)
+
+
+def integer_from_double(value: Vec, dtype: DType) -> Vec:
+    """The nearest `dtype` integers, in 64-bit lanes: ties to even, saturating, NaN as 0."""
+    v = value.v
+    lowest, highest = dtype.limits
+    value = v.clamp(v.where(v.is_nan(value), 0, value), lowest, highest)
+    high = v.round(value * 2.0**-32)
+    low = (value - high * 2.0**32 + _ROUNDER).view(S64) - v.constant(_ROUNDER).view(S64)
+    result = ((high + _ROUNDER).view(S64) << 32) + low
+    if dtype.size == 8:  # as a float, the highest integer is one too large
+        return result.v.where(value >= highest, highest, result)
+    return result
+
+
+def _double_from_integer(value: Vec) -> Vec:
+    v, signed = value.v.of(F64), value.v.dtype == S64
+    if v.isa.avx512:
+        return v.unary("CVTQQ2PD" if signed else "CVTUQQ2PD", value)
+    # Each half becomes the significand of a float, whose leading one is then taken away.
+    if signed:
+        value = value ^ -(2**63)
+    high = ((value >> 32).view(F64) | 2.0**84) - (2.0**84 + 2.0**52 + signed * 2.0**63)
+    return high + ((value & 0xFFFFFFFF).view(F64) | 2.0**52)
+
+
+def _rounded_to_odd(value: Vec) -> Vec:
+    """Float64 lanes cut to 16 bits of fraction, such that rounding them again is not twice."""
+    bits, dropped = value.view(S64), 2**36 - 1
+    return ((bits | ((bits & dropped) + dropped)) & ~dropped).view(F64)
 
 
 def _half_register(v: Vectors) -> Register:

@@ -1,0 +1,171 @@
+"""A reduction as loops over strided memory, and the rules that cut one into easier ones."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jitgen.kernels.reduce.config import ROW_GROUP, SOURCE, TARGET
+
+_SLICE_ELEMENTS = 2**17  # enough work to be worth a task
+_MOST_ELEMENTS = 2**22  # of one tile, so that a call returns to Python soon
+_ENOUGH_TILES = 64
+_WIDE_BYTES = 1024  # a stretch of memory that is read at full speed
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: tuple[int, ...]  # in bytes, for each stream; a reduced axis has only the source's
+
+    @property
+    def stride(self) -> int:
+        return self.strides[SOURCE]
+
+    @property
+    def distance(self) -> float:
+        """Orders axes from the innermost. A broadcast axis comes last."""
+        return abs(self.stride) or math.inf
+
+
+class Problem(NamedTuple):
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    origins: tuple[int, ...]  # each stream's first element, in bytes from its array's address
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(axis.length for axis in self.kept)
+
+    @property
+    def terms(self) -> int:
+        """How many elements make one output."""
+        return math.prod(axis.length for axis in self.reduced)
+
+    @property
+    def reduces_innermost(self) -> bool:
+        if not (self.kept and self.reduced):
+            return bool(self.reduced)
+        return self.reduced[0].distance < self.kept[0].distance
+
+
+class Cut(NamedTuple):
+    """Reduced axis `index` becomes `parts` outputs of a first pass, which a second combines."""
+
+    index: int
+    parts: int
+    terms: int  # of each part; what is left over becomes one more
+    interleaved: bool = False  # whether the parts take turns, rather than follow one another
+
+
+def simplified(problem: Problem) -> Problem:
+    """The same work on the fewest axes, innermost first, with no negative stride in the source."""
+    origins = list(problem.origins)
+
+    def forward(axes: Iterable[Axis]) -> Iterable[Axis]:
+        for axis in axes:
+            if axis.stride < 0:
+                for stream, stride in enumerate(axis.strides):
+                    origins[stream] += stride * (axis.length - 1)
+                axis = Axis(axis.length, tuple(-stride for stride in axis.strides))
+            yield axis
+
+    kept = _merged(forward(problem.kept))
+    reduced = _merged(forward(problem.reduced)) if problem.terms else (Axis(0, (0,)),)
+    return Problem(kept, reduced, tuple(origins))
+
+
+def choose_cut(problem: Problem, size: int) -> Cut | None:
+    """A cut that makes the loops longer or gives threads more to share. Only shape decides."""
+    if problem.outputs * problem.terms < 2048 or not problem.reduced:
+        return None
+    if problem.reduces_innermost:
+        return _keep_short_runs(problem, size) or _slice(problem, ROW_GROUP)
+    width = min(problem.kept[0].length, 4 * _WIDE_BYTES // size)
+    return _widen_columns(problem, size) or _slice(problem, width)
+
+
+def apply_cut(
+    problem: Problem, cut: Cut, offset: int, size: int
+) -> tuple[list[Problem], Problem, int]:
+    """The problems that write partial results, the one that combines them, and their bytes.
+
+    The partial results take `size` bytes each, from `offset`, in the same order as the source.
+    """
+    axis = problem.reduced[cut.index]
+    others = problem.reduced[: cut.index] + problem.reduced[cut.index + 1 :]
+    part_stride = axis.stride * (1 if cut.interleaved else cut.terms)
+    term_stride = axis.stride * (cut.parts if cut.interleaved else 1)
+    left_over = axis.length - cut.parts * cut.terms
+    slots = Axis(cut.parts + bool(left_over), (part_stride,))
+    *places, slot_stride = dense_strides([*problem.kept, slots], size)
+
+    kept = tuple(Axis(old.length, (old.stride, new)) for old, new in zip(problem.kept, places))
+    origin = problem.origins[SOURCE]
+    parts = Axis(cut.parts, (part_stride, slot_stride))
+    firsts = [Problem((*kept, parts), (*others, Axis(cut.terms, (term_stride,))), (origin, offset))]
+    if left_over:
+        origins = origin + cut.parts * cut.terms * axis.stride, offset + cut.parts * slot_stride
+        firsts.append(Problem(kept, (*others, Axis(left_over, (axis.stride,))), origins))
+    second = Problem(
+        tuple(
+            Axis(old.length, (new, *old.strides[TARGET:])) for old, new in zip(problem.kept, places)
+        ),
+        (Axis(slots.length, (slot_stride,)),),
+        (offset, *problem.origins[TARGET:]),
+    )
+    return firsts, second, problem.outputs * slots.length * size
+
+
+def dense_strides(axes: Sequence[Axis], size: int) -> list[int]:
+    """Strides without gaps, for axes that keep their order in memory."""
+    strides = [0] * len(axes)
+    for index in sorted(reversed(range(len(axes))), key=lambda index: axes[index].distance):
+        strides[index] = size
+        size *= axes[index].length
+    return strides
+
+
+def _merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    merged: list[Axis] = []
+    for axis in sorted((axis for axis in axes if axis.length != 1), key=lambda axis: axis.distance):
+        if merged and axis.strides == tuple(merged[-1].length * n for n in merged[-1].strides):
+            merged[-1] = Axis(merged[-1].length * axis.length, merged[-1].strides)
+        else:
+            merged.append(axis)
+    return tuple(merged)
+
+
+def _keep_short_runs(problem: Problem, size: int) -> Cut | None:
+    """Many short runs are better added to one another, lane by lane, than each reduced alone."""
+    run = problem.reduced[0].length
+    runs = problem.terms // run
+    few_partials = runs >= 32 or (runs >= 4 and problem.outputs * run <= _SLICE_ELEMENTS)
+    return Cut(0, run, 1) if run * size < _WIDE_BYTES and few_partials else None
+
+
+def _widen_columns(problem: Problem, size: int) -> Cut | None:
+    """Narrow rows that follow one another without a gap are read several at a time, as one."""
+    columns, rows = problem.kept[0], problem.reduced[0]
+    row_bytes = columns.length * size
+    if rows.stride != columns.length * columns.stride or row_bytes >= _WIDE_BYTES // 2:
+        return None
+    parts = 1 << min(2 * _WIDE_BYTES // row_bytes, rows.length // 16 or 1).bit_length() - 1
+    return Cut(0, parts, rows.length // parts, interleaved=True) if parts >= 8 else None
+
+
+def _slice(problem: Problem, width: int) -> Cut | None:
+    """Slice the outermost reduced axis if tiles of `width` outputs would be too few or too long."""
+    elements = width * problem.terms
+    wanted = max(_ENOUGH_TILES * width // problem.outputs, 2 * elements // _MOST_ELEMENTS)
+    parts = min(wanted, elements // _SLICE_ELEMENTS)
+    if parts < 2 or problem.outputs * problem.terms < 2 * _SLICE_ELEMENTS:
+        return None
+    index = len(problem.reduced) - 1
+    length = problem.reduced[index].length
+    if length <= parts:
+        return Cut(index, length, 1)
+    if problem.reduces_innermost:
+        parts = min(length, -(-parts // ROW_GROUP) * ROW_GROUP)
+    if problem.reduces_innermost and index == 0:
+        return Cut(index, parts, length // parts // 64 * 64)  # each starts as aligned as the first
+    even = next((n for n in range(parts, min(2 * parts, parts + 64)) if length % n == 0), parts)
+    return Cut(index, even, length // even)

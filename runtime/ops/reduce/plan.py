@@ -1,0 +1,129 @@
+"""A reduction as a sequence of kernel passes, made once and run on any arrays of its layout."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jitgen.kernels.reduce import kernel
+from jitgen.kernels.reduce.config import Config, Finish, Formula, Source
+from jitgen.runtime.machine import arrays, cache, threads
+from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.ops.reduce import geometry
+from jitgen.runtime.ops.reduce.geometry import Problem
+from jitgen.runtime.ops.reduce.recipe import NumpyType, Recipe
+from jitgen.runtime.ops.reduce.schedule import lane_bits, schedule
+
+_BYTES_PER_THREAD = 2**18  # less than this is not worth waking one
+_ELEMENTS_PER_TURN = 2**24  # of each thread, before Python gets to handle Ctrl-C
+_TASKS_PER_THREAD = 4
+_CACHE_LINE = 64
+
+
+class Slot:
+    """Memory that a call borrows: the kernels' alarm, and room for a scalar result."""
+
+    __slots__ = ("alarm", "alarm_address", "scalar", "scalar_address")
+
+    def __init__(self, dtype: NumpyType) -> None:
+        alarm, self.scalar = np.zeros(1, np.int64), np.zeros(1, dtype)
+        self.alarm, self.alarm_address = alarm.data, arrays.address(alarm)
+        self.scalar_address = arrays.address(self.scalar)
+
+
+class Buffers(NamedTuple):
+    """Whether a pass reads and writes partial results, rather than the caller's arrays."""
+
+    reads_scratch: bool = False
+    writes_scratch: bool = False
+
+
+class Pass:
+    def __init__(
+        self, problem: Problem, config: Config, buffers: Buffers, divisor: int, target: Target
+    ) -> None:
+        config, self._words, self.tiles = schedule(problem, config, target.isa, divisor)
+        self.function = cache.load(kernel.generate, config, target)
+        self.schedule = arrays.address(self._words)
+        self.reads_scratch, self.writes_scratch = buffers
+        elements = problem.outputs * max(1, problem.terms)
+        size = config.formula.lanes.size * (8 if config.formula.extended else 1)
+        self.most_threads = min(self.tiles, max(1, elements * size // _BYTES_PER_THREAD))
+        self._tiles_per_turn = max(1, self.tiles * _ELEMENTS_PER_TURN // elements)
+
+    def run(self, source: int, target: int, alarm: int, initial: int, operands: bytes) -> None:
+        function, start = self.function, (self.schedule, source, target, alarm, initial)
+        workers = self.most_threads > 1 and min(self.most_threads, threads.usable())
+        if workers <= 1:
+            for first in range(0, self.tiles, self._tiles_per_turn):
+                stop = min(first + self._tiles_per_turn, self.tiles)
+                function.run(function.pack(*start, first, stop) + operands)
+            return
+        turn = self._tiles_per_turn * workers
+        for first in range(0, self.tiles, turn):
+            tiles = min(turn, self.tiles - first)
+            count = min(tiles, self.most_threads, workers * _TASKS_PER_THREAD)
+            count = count // workers * workers or count
+            edges = [first + tiles * task // count for task in range(count + 1)]
+            tasks = [function.pack(*start, *span) + operands for span in zip(edges, edges[1:])]
+            threads.run(function, tasks)
+
+
+class Plan:
+    """The passes for one of a recipe's formulas."""
+
+    def __init__(self, problem: Problem, recipe: Recipe, target: Target, attempt: int = 0) -> None:
+        self._problem, self._recipe, self._target, self._attempt = problem, recipe, target, attempt
+        self._formula: Formula = recipe.formulas[attempt]
+        self._fallback: Plan | None = None
+        self.passes: list[Pass] = []
+        self.scratch_bytes = 0
+        if problem.outputs:
+            self._add(problem, recipe.source, recipe.finish, Buffers())
+
+    def run(
+        self, source: int, target: int, slot: Slot, initial: float = 0, operands: bytes = b""
+    ) -> None:
+        bits = lane_bits(initial, self._formula.lanes) if self._recipe.finish.initial else 0
+        scratch = arrays.take_scratch(self.scratch_bytes) if self.scratch_bytes else None
+        partials = 0 if scratch is None else arrays.address(scratch)
+        for step in self.passes:
+            step.run(
+                partials if step.reads_scratch else source,
+                partials if step.writes_scratch else target,
+                slot.alarm_address,
+                bits,
+                operands,
+            )
+            if slot.alarm[0]:
+                break
+        if scratch is not None:
+            arrays.return_scratch(scratch)
+        if slot.alarm[0]:
+            slot.alarm[0] = 0
+            self.fallback().run(source, target, slot, initial, operands)
+
+    def fallback(self) -> "Plan":
+        if self._fallback is None:
+            self._fallback = Plan(self._problem, self._recipe, self._target, self._attempt + 1)
+        return self._fallback
+
+    def _add(self, problem: Problem, source: Source, finish: Finish, buffers: Buffers) -> None:
+        problem, formula = geometry.simplified(problem), self._formula
+        cut = geometry.choose_cut(problem, source.dtype.size)
+        if cut is None:
+            config = Config(formula, source, finish)
+            self.passes.append(Pass(problem, config, buffers, self._problem.terms, self._target))
+            return
+        lanes = formula.lanes
+        firsts, second, nbytes = geometry.apply_cut(
+            problem, cut, self.scratch_bytes, lanes.size * formula.words
+        )
+        self.scratch_bytes += -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+        # Where a partial result is like any element, these passes share the ordinary kernels.
+        special = formula.extended or formula.power is not None
+        unfinished = Finish(root=not special, result=lanes, target=lanes)
+        for first in firsts:
+            self._add(first, source, unfinished, buffers._replace(writes_scratch=True))
+        self._add(
+            second, Source(lanes, partial=special), finish, buffers._replace(reads_scratch=True)
+        )

@@ -1,0 +1,91 @@
+"""NumPy's type rules, and the arithmetic that carries each reduction out."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgen.dtypes import DTYPES, F32, F64, S64, U8, U64, DType
+from jitgen.kernels.reduce.config import Finish, Formula, Operation, Source
+from jitgen.post_ops import Chain
+
+NumpyType = np.dtype[Any]
+
+_TYPES = {dtype.numpy_name: dtype for dtype in DTYPES} | {"bool": U8}
+_LARGEST_WHOLE_POWER = 7  # a float32 raised to it is nearly always within float64's range
+_ORDER_LIKE_INFINITY = 2.0**60  # the root of any count rounds to 1
+_ORDER_LIKE_ZERO = 2.0**-100  # the root of 2 overflows, whatever it multiplies
+
+
+class Options(NamedTuple):
+    """What a call asks for beyond an array and its axes."""
+
+    order: float = 2.0
+    dtype: NumpyType | None = None
+    initial: bool = False
+    chain: Chain = ()
+    out_dtype: NumpyType | None = None
+
+
+class Recipe(NamedTuple):
+    formulas: tuple[Formula, ...]  # each is tried if the one before leaves its range
+    source: Source
+    finish: Finish
+    dtype: NumpyType  # of the array that the kernel writes
+
+
+@lru_cache(maxsize=256)  # NumPy takes microseconds to spell a dtype's name
+def element_type(dtype: NumpyType, argument: str) -> DType:
+    if dtype.name not in _TYPES:
+        raise TypeError(f"{argument} must be one of {', '.join(_TYPES)}; got {dtype}")
+    return _TYPES[dtype.name]
+
+
+def result_dtype(name: str, source: NumpyType, dtype: NumpyType | None) -> NumpyType:
+    """The dtype that NumPy's function of this name returns."""
+    element = element_type(source, "a's dtype")
+    if dtype is not None:
+        return dtype
+    if element.is_float or name in ("max", "min"):
+        return source.newbyteorder("=") if not source.isnative else source
+    if name in ("sum", "prod"):
+        return np.dtype(np.uint64 if source.kind == "u" else np.int64)
+    return np.dtype(np.float64)
+
+
+def recipe_for(name: str, source: NumpyType, options: Options) -> Recipe:
+    dtype = result_dtype(name, source, options.dtype)
+    element, result = element_type(source, "a's dtype"), element_type(dtype, "dtype")
+    if options.out_dtype is not None:
+        dtype = options.out_dtype
+    finish = Finish(
+        initial=options.initial,
+        divide=name == "mean",
+        result=result,
+        chain=options.chain,
+        target=element_type(dtype, "out_dtype"),
+    )
+    formulas = _formulas(name, element, result, options.order)
+    return Recipe(formulas, Source(element, not source.isnative, source.kind == "b"), finish, dtype)
+
+
+def _formulas(name: str, element: DType, result: DType, order: float) -> tuple[Formula, ...]:
+    operations: dict[str, Operation] = {"prod": "prod", "max": "max", "min": "min"}
+    operation, power = operations.get(name, "sum"), None
+    if name == "vector_norm":
+        huge = order >= _ORDER_LIKE_INFINITY
+        operation, power = ("max", 1.0) if huge else ("sum", max(order, _ORDER_LIKE_ZERO))
+
+    if not result.is_float:
+        wide = U64 if result.kind == "u" else S64
+        return (Formula(operation, result if operation in ("max", "min") else wide),)
+    single = element.is_float and max(element.size, result.size) <= F32.size
+    if operation in ("max", "min"):
+        return (Formula(operation, F32 if single else F64, power),)
+    formulas = [Formula(operation, F64, power, extended=True)]
+    if power is None or (power == math.floor(power) and power <= _LARGEST_WHOLE_POWER):
+        formulas.insert(0, Formula(operation, F64, power))
+    if single and power in (None, 1, 2):
+        formulas.insert(0, Formula(operation, F32, power))
+    return tuple(formulas)

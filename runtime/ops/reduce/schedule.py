@@ -1,0 +1,149 @@
+"""Choosing the layout, tiles and blocks of one pass, and writing them down for the kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jitgen.arguments import FIELD_BYTES
+from jitgen.dtypes import DType
+from jitgen.isa import Isa
+from jitgen.kernels.reduce.config import (
+    ARENA_BYTES,
+    LONGEST_PACKED,
+    ROW_GROUP,
+    TILE_BYTES,
+    Config,
+    Layout,
+    Schedule,
+    most_lanes,
+)
+from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.reduce.geometry import Axis, Problem
+
+_LONG_AXIS = 32
+_TILE_ELEMENTS = 2**16  # so that threads have tiles to share
+_CACHED_BYTES = 2**14
+# Steps of a running total before it joins the cascade. These keep the error near pairwise.
+_ROW_STEPS, _COLUMN_STEPS = 16, 8
+
+
+class Scheduled(NamedTuple):
+    config: Config
+    words: Array  # a `Schedule` and its tables
+    tiles: int
+
+
+def schedule(problem: Problem, config: Config, isa: Isa, divisor: int) -> Scheduled:
+    """Complete `config` with the layout that suits a simplified problem."""
+    kept = list(problem.kept) or [Axis(1, (0,) * len(problem.origins))]
+    reduced = list(problem.reduced) or [Axis(1, (0,))]
+    outputs, run, layout = _choose_layout(problem, kept, reduced, config, isa)
+    kept.remove(outputs)
+    reduced.remove(run)
+    config = config._replace(layout=layout)
+
+    block = max(1, run.length)
+    if config.formula.rounds:
+        steps = _ROW_STEPS * layout.lanes if layout.kind == "rows" else _COLUMN_STEPS
+        block = block if layout.kind == "packed" else steps * config.depth
+    block_axes = _with_pieces(run, block, reduced)
+    blocks = math.prod(line[0] for line in block_axes)
+    if layout.kind == "rows" and blocks == 1:
+        config = config._replace(layout=layout._replace(long=False))
+
+    tile = _tile_length(problem, config, outputs, blocks)
+    tile_axes = _with_pieces(outputs, tile, kept)
+    tile_table = len(Schedule._fields) + 2 * len(problem.origins)
+    block_table = tile_table + sum(map(len, tile_axes))
+    fields = Schedule(
+        outputs=outputs.length,
+        tile=tile,
+        tile_table=tile_table * FIELD_BYTES,
+        run=run.length,
+        run_stride=run.stride,
+        block=block,
+        blocks=blocks,
+        block_table=block_table * FIELD_BYTES,
+        divisor=lane_bits(divisor, config.formula.lanes),
+    )
+    words = [*fields, *problem.origins, *outputs.strides, *_table(tile_axes), *_table(block_axes)]
+    return Scheduled(config, np.array(words, np.int64), math.prod(line[0] for line in tile_axes))
+
+
+def lane_bits(value: float, lanes: DType) -> int:
+    return int.from_bytes(lanes.encode(value), "little", signed=True)
+
+
+def _choose_layout(
+    problem: Problem, kept: list[Axis], reduced: list[Axis], config: Config, isa: Isa
+) -> tuple[Axis, Axis, Layout]:
+    """The tiles' axis, the blocks' axis, and the layout."""
+    formula, source = config.formula, config.source
+    element = source.dtype.size * (formula.words if source.partial else 1)
+    fewest = 16 // formula.lanes.size  # rows are folded by shuffles, which need a whole register
+
+    def laid_along(axis: Axis) -> Layout:
+        strided = axis.length > 1 and (axis.stride != element or element != source.dtype.size)
+        most = most_lanes(isa, formula, source, strided=strided)
+        return Layout(lanes=min(most, 1 << axis.length.bit_length() - 1), group=1, strided=strided)
+
+    outputs, run = kept[0], reduced[0]
+    if (
+        len(reduced) == 1
+        and 2 <= run.length <= LONGEST_PACKED
+        and (run.stride, outputs.stride) == (element, run.length * element)
+        and outputs.length >= _LONG_AXIS
+        and formula.lanes.size >= 4
+        and not formula.extended
+    ):
+        lanes = min(2 * fewest, most_lanes(isa, formula, source, strided=False))
+        return outputs, run, Layout("packed", lanes, run.length)
+
+    if problem.reduces_innermost and run.length >= fewest:
+        lanes_axis = run
+    elif not problem.reduces_innermost and outputs.length * problem.terms >= 2 * _LONG_AXIS:
+        lanes_axis = outputs
+    else:
+        lanes_axis = _nearest_long([*kept, *(axis for axis in reduced if axis.length >= fewest)])
+
+    layout = laid_along(lanes_axis)
+    if any(lanes_axis is axis for axis in kept):
+        return lanes_axis, _nearest_long(reduced), layout._replace(kind="columns")
+    outputs = _nearest_long(kept)
+    group = ROW_GROUP if outputs.length > 2 and not formula.extended else 1
+    return outputs, lanes_axis, layout._replace(group=group)
+
+
+def _nearest_long(axes: Sequence[Axis]) -> Axis:
+    return min(axes, key=lambda axis: (-min(axis.length, _LONG_AXIS), axis.distance))
+
+
+def _tile_length(problem: Problem, config: Config, outputs: Axis, blocks: int) -> int:
+    layout, formula = config.layout, config.formula
+    most = TILE_BYTES // config.widest
+    if layout.kind == "columns":
+        unit, levels = layout.lanes, (blocks - 1).bit_length() + 1
+        most = min(most, ARENA_BYTES // formula.words // levels // formula.lanes.size)
+        if layout.strided:  # the elements between the lanes should still be cached for their turn
+            most = min(most, max(_LONG_AXIS, _CACHED_BYTES // (outputs.stride or 1)))
+    else:
+        unit = layout.group if layout.kind == "rows" else layout.lanes
+        most = min(most, max(unit, _TILE_ELEMENTS // problem.terms))
+    units = -(-outputs.length // unit)
+    tiles = -(-units // (most // unit))
+    return -(-units // tiles) * unit
+
+
+def _with_pieces(axis: Axis, piece: int, others: list[Axis]) -> list[list[int]]:
+    """A table's lines, innermost first: the `others`, and the pieces that `axis` is cut into."""
+    lines = [[other.length, 0, *other.strides] for other in others]
+    if axis.length > piece or not lines:
+        pieces = max(1, -(-axis.length // piece))
+        lines.append([pieces, piece, *(stride * piece for stride in axis.strides)])
+    return sorted(lines, key=lambda line: line[2] or math.inf)
+
+
+def _table(lines: list[list[int]]) -> list[int]:
+    return [word for line in (*lines[:-1], [0, *lines[-1][1:]]) for word in line]
