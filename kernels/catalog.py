@@ -74,3 +74,16 @@ def _conv_bwd_trans(isa: Isa, channels: int, block: int, dtype: str) -> Kernel:
     from jitgen.kernels.conv.trans import TransConfig, generate
 
     return generate(TransConfig(dtype_named(dtype), channels, block), isa)
+
+
+@_entry(
+    "reduce",
+    "a reduction of rows or columns",
+    Option("operation", "sum", "to reduce by", ("sum", "mean", "prod", "max", "min")),
+    Option("dtype", "f32", "of the elements and the results", ("f32", "f64", "f16", "bf16")),
+    Option("layout", "rows", "reduce each row, or each column", ("rows", "columns")),
+)
+def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
+    from jitgen.kernels.reduce.kernel import generate, typical_config
+
+    return generate(typical_config(operation, dtype_named(dtype), columns=layout == "columns"), isa)

@@ -15,6 +15,14 @@ LONGEST_PACKED = 8
 SOURCE, TARGET, FIRST_OPERAND = 0, 1, 2
 
 Operation = Literal["sum", "prod", "max", "min"]
+OPERATIONS: dict[str, Operation] = {
+    "sum": "sum",
+    "mean": "sum",
+    "prod": "prod",
+    "max": "max",
+    "min": "min",
+    "vector_norm": "sum",
+}
 
 
 class Formula(NamedTuple):

@@ -1,8 +1,18 @@
 """The reduction kernel's outline."""
 
 from jitgen.assembler import Assembler, Kernel
+from jitgen.dtypes import F32, F64, DType
 from jitgen.isa import Isa
-from jitgen.kernels.reduce.config import ARENA_BYTES, Call, Config
+from jitgen.kernels.reduce.config import (
+    ARENA_BYTES,
+    OPERATIONS,
+    Call,
+    Config,
+    Finish,
+    Formula,
+    Layout,
+    Source,
+)
 from jitgen.kernels.reduce.finish import Finisher
 from jitgen.kernels.reduce.layouts import LAYOUTS, MARGIN
 from jitgen.kernels.reduce.walk import Walk
@@ -40,3 +50,12 @@ def generate(config: Config, isa: Isa) -> Kernel:
     asm.place(stop)
     asm.simd("LDMXCSR", caller_mode)
     return asm.finish()
+
+
+def typical_config(name: str, dtype: DType, *, columns: bool) -> Config:
+    """For the rows or the columns of a large matrix of floats."""
+    formula = Formula(OPERATIONS[name], F64 if dtype == F64 else F32)
+    finish = Finish(divide=name == "mean", result=dtype, target=dtype)
+    return Config(
+        formula, Source(dtype), finish, Layout("columns", group=1) if columns else Layout()
+    )

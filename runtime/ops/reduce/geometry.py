@@ -118,7 +118,7 @@ def apply_cut(
 def dense_strides(axes: Sequence[Axis], size: int) -> list[int]:
     """Strides without gaps, for axes that keep their order in memory."""
     strides = [0] * len(axes)
-    for index in sorted(reversed(range(len(axes))), key=lambda index: axes[index].distance):
+    for index in sorted(range(len(axes)), key=lambda index: (axes[index].distance, -index)):
         strides[index] = size
         size *= axes[index].length
     return strides

@@ -1,5 +1,6 @@
 """A reduction as a sequence of kernel passes, made once and run on any arrays of its layout."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class Pass:
             count = min(tiles, self.most_threads, workers * _TASKS_PER_THREAD)
             count = count // workers * workers or count
             edges = [first + tiles * task // count for task in range(count + 1)]
-            tasks = [function.pack(*start, *span) + operands for span in zip(edges, edges[1:])]
+            tasks = [function.pack(*start, *span) + operands for span in pairwise(edges)]
             threads.run(function, tasks)
 
 

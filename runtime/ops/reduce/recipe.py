@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgen.dtypes import DTYPES, F32, F64, S64, U8, U64, DType
-from jitgen.kernels.reduce.config import Finish, Formula, Operation, Source
+from jitgen.kernels.reduce.config import OPERATIONS, Finish, Formula, Source
 from jitgen.post_ops import Chain
 
 NumpyType = np.dtype[Any]
@@ -71,8 +71,7 @@ def recipe_for(name: str, source: NumpyType, options: Options) -> Recipe:
 
 
 def _formulas(name: str, element: DType, result: DType, order: float) -> tuple[Formula, ...]:
-    operations: dict[str, Operation] = {"prod": "prod", "max": "max", "min": "min"}
-    operation, power = operations.get(name, "sum"), None
+    operation, power = OPERATIONS[name], None
     if name == "vector_norm":
         huge = order >= _ORDER_LIKE_INFINITY
         operation, power = ("max", 1.0) if huge else ("sum", max(order, _ORDER_LIKE_ZERO))
