@@ -87,3 +87,25 @@ def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
     from jitgen.kernels.reduce.kernel import generate, typical_config
 
     return generate(typical_config(operation, dtype_named(dtype), columns=layout == "columns"), isa)
+
+
+@_entry(
+    "conv-transpose",
+    "a transposed convolution, for any image size, kernel size and stride",
+    Option("inputs", 64, "input channels of a group"),
+    Option("outputs", 32, "output channels of a group"),
+    Option("groups", 1, "of channels", highest=256),
+    Option("rank", 2, "spatial axes", highest=3),
+    Option("dtype", "f32", "of the input", ("f32", "bf16", "f16", "s8", "u8")),
+    Option("layout", "last", "where the channels are", ("first", "last")),
+)
+def _conv_transpose(
+    isa: Isa, inputs: int, outputs: int, groups: int, rank: int, dtype: str, layout: str
+) -> Kernel:
+    from jitgen.kernels.conv.config import ConvConfig, Layer
+    from jitgen.kernels.conv.convolution import generate
+
+    source, last = dtype_named(dtype), layout == "last"
+    weights, result = (source, source) if source.is_float else map(dtype_named, ("s8", "s32"))
+    layer = Layer(groups, inputs, outputs, weights, signed=dtype == "s8")
+    return generate(ConvConfig(layer, rank, source, result, last, last), isa)
