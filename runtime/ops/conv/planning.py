@@ -1,7 +1,6 @@
 """Cutting a call's output into blocks that fit the cache, and describing them to the kernel."""
 
 import math
-import os
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -20,12 +19,12 @@ from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.conv.geometry import Dimension
 
-_BLOCK_BYTES = int(os.environ.get("BB", 2**19))  # of input and sums: half of L2, beside the weights
+_BLOCK_BYTES = 2**19  # of input and sums: half of L2, beside the weights
 _LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would leave the tiles short of rows
 _FEWEST_POSITIONS = 48
 _SHARED_WORK = 2**15  # vector instructions that are worth a thread
 _ROUND_WORK = 2**28  # that a thread does before it returns to Python
-_ITEMS_PER_THREAD = int(os.environ.get("IT", 8))
+_ITEMS_PER_THREAD = 8
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 
 
