@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import NoReturn
 
 from jitgen import conversion, transfer
@@ -120,6 +121,14 @@ class Vec(Value):
     def __ge__(self, other: Lanewise) -> Mask:
         return self.v.compare(other, "<=", self)
 
+    def __eq__(self, other: Lanewise) -> Mask:  # type: ignore[override]
+        return self.v.compare(self, "==", other)
+
+    def __ne__(self, other: Lanewise) -> Mask:  # type: ignore[override]
+        return self.v.compare(self, "!=", other)
+
+    __hash__ = object.__hash__
+
 
 Lanewise = Vec | float  # a number stands for itself in every lane
 
@@ -205,6 +214,10 @@ class Vectors:
 
     def constant(self, value: float) -> Vec:
         """A number in every lane, in the constant table. `.copy()` holds it in a register."""
+        if not isinstance(value, Real):
+            raise TypeError(f"an operand must be a vector or a number; got {value!r}")
+        if not self.dtype.is_float and value != int(value):
+            raise TypeError(f"{self.dtype} lanes take whole numbers; got {value}")
         name = f"{self.dtype}_{value:.6g}".replace("-", "m").replace("+", "").replace(".", "_")
         return Vec(self, self.asm.constant(self.dtype.encode(value) * self.lanes, name))
 
@@ -325,6 +338,8 @@ class Vectors:
     def arithmetic(self, name: str, a: Lanewise, b: Lanewise, into: Vec | None = None) -> Vec:
         """ADD, SUB, MUL, DIV, MIN or MAX, in the lane type."""
         if not self.dtype.is_float:
+            if name == "DIV":
+                raise TypeError(f"x86-64 has no division of {self.dtype} lanes")
             sign = "U" if self.dtype.kind == "u" else "S"
             name = "P" + name + {"MUL": "L", "MIN": sign, "MAX": sign}.get(name, "")
         return self.op(name + self.suffix, a, b, into=into)

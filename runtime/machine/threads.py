@@ -70,6 +70,12 @@ def run(function: Function, tasks: Sequence[bytes]) -> None:
         _share(function, tasks, threads)
 
 
+def run_in_rounds(function: Function, tasks: Sequence[bytes], together: int) -> None:
+    """Run `together` tasks at a time, so that Python sees Ctrl-C between them."""
+    for first in range(0, len(tasks), together):
+        run(function, tasks[first : first + together])
+
+
 def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
     pool, task_bytes = _pool(), workers.CLAIM_BYTES + len(tasks[0])
     header = _pack_job(

@@ -139,5 +139,4 @@ def _run_in_parts(plan: _Plan, starts: tuple[int, ...], batch: int, hidden: int)
         )
         for row in range(0, batch, rows)
     ]
-    for first in range(0, len(tasks), parts):
-        threads.run(function, tasks[first : first + parts])
+    threads.run_in_rounds(function, tasks, parts)

@@ -1,0 +1,1 @@
+"""Kernels that users write: one vector body, or a whole function."""
