@@ -19,7 +19,7 @@ _pack_job = layout(workers.Job).pack
 
 
 class Hosts(NamedTuple):
-    """Another library's threads. `run(job, threads)` has each of them call `generate_join`'s kernel."""
+    """Another library's threads. `run(job, threads)` has each call `generate_join`'s kernel."""
 
     threads: int
     run: Callable[[bytearray, int], None]
