@@ -105,9 +105,9 @@ class Config(NamedTuple):
 class Call(NamedTuple):
     """The kernel's arguments. The addresses of the operands follow them."""
 
-    schedule: int
     source: int
     target: int
+    schedule: int
     alarm: int  # a word that is set if a partial result leaves the range; the kernel then stops
     initial: int  # the bits of a lane
     first_tile: int

@@ -17,7 +17,15 @@ ffi: Any = _cffi_backend.FFI()
 class Function:
     """A callable kernel. Its code stays mapped for as long as this object lives."""
 
-    __slots__ = ("__weakref__", "_enter", "_pages", "address", "emulated", "pack", "program")
+    __slots__ = (
+        "__weakref__",
+        "_pages",
+        "address",
+        "emulated",
+        "pack",
+        "program",
+        "run_unobserved",
+    )
 
     def __init__(self, kernel: Kernel, *, emulate: bool = False) -> None:
         self.program, self.emulated = kernel.program, emulate
@@ -25,7 +33,8 @@ class Function:
         self._pages = ExecutablePages(kernel.program.code)
         self.address = self._pages.address
         inspection.mapped(kernel.program, self._pages)
-        self._enter: Callable[[Any], None] = (
+        # For a kernel that is part of the runtime, and so of no trace.
+        self.run_unobserved: Callable[[Any], None] = (
             _on_emulator(self.address) if emulate else ffi.cast("void(*)(char*)", self.address)
         )
 
@@ -37,13 +46,9 @@ class Function:
         """Run the kernel on packed arguments, with the GIL released."""
         if tracing.observers:
             with tracing.observed(self.program):
-                self._enter(packed)
+                self.run_unobserved(packed)
         else:
-            self._enter(packed)
-
-    def run_unobserved(self, packed: object) -> None:
-        """Run a kernel that is part of the runtime, and so of no trace."""
-        self._enter(packed)
+            self.run_unobserved(packed)
 
 
 def _on_emulator(entry: int) -> Callable[[bytes], None]:

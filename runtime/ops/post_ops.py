@@ -102,14 +102,20 @@ def check(post_ops: Sequence[PostOp], *, has_out: bool) -> Checked:
 
 def broadcast_strides(operand: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
     """A Binary operand's byte strides over a result of this shape: 0 where it repeats."""
-    missing = len(shape) - operand.ndim
-    if missing < 0 or any(n not in (1, size) for n, size in zip(operand.shape, shape[missing:])):
+    return strides_over(shape, operand.shape, operand.strides)
+
+
+def strides_over(
+    shape: tuple[int, ...], own: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int, ...]:
+    """`broadcast_strides`, from the operand's `own` shape and its strides."""
+    missing = len(shape) - len(own)
+    if missing < 0 or any(n not in (1, size) for n, size in zip(own, shape[missing:])):
         raise ValueError(
-            f"post_ops has a Binary operand of shape {operand.shape}, which does not broadcast to "
-            f"the result's shape {shape}"
+            f"post_ops has a Binary operand of shape {own}, which does not broadcast to the "
+            f"result's shape {shape}"
         )
-    own = [0 if n == 1 else stride for n, stride in zip(operand.shape, operand.strides)]
-    return (0,) * missing + tuple(own)
+    return (0,) * missing + tuple([0 if n == 1 else stride for n, stride in zip(own, strides)])
 
 
 def _check_name(kind: str, name: object, valid: Collection[str]) -> None:

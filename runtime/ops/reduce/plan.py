@@ -3,32 +3,19 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from jitgen.kernels.reduce import kernel
 from jitgen.kernels.reduce.config import Config, Finish, Formula, Source
 from jitgen.runtime.machine import arrays, cache, threads
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.ops.reduce import geometry
 from jitgen.runtime.ops.reduce.geometry import Problem
-from jitgen.runtime.ops.reduce.recipe import NumpyType, Recipe
+from jitgen.runtime.ops.reduce.recipe import Recipe
 from jitgen.runtime.ops.reduce.schedule import lane_bits, schedule
 
 _BYTES_PER_THREAD = 2**18  # less than this is not worth waking one
 _ELEMENTS_PER_TURN = 2**24  # of each thread, before Python gets to handle Ctrl-C
 _TASKS_PER_THREAD = 4
 _CACHE_LINE = 64
-
-
-class Slot:
-    """Memory that a call borrows: the kernels' alarm, and room for a scalar result."""
-
-    __slots__ = ("alarm", "alarm_address", "scalar", "scalar_address")
-
-    def __init__(self, dtype: NumpyType) -> None:
-        alarm, self.scalar = np.zeros(1, np.int64), np.zeros(1, dtype)
-        self.alarm, self.alarm_address = alarm.data, arrays.address(alarm)
-        self.scalar_address = arrays.address(self.scalar)
 
 
 class Buffers(NamedTuple):
@@ -52,7 +39,7 @@ class Pass:
         self._tiles_per_turn = max(1, self.tiles * _ELEMENTS_PER_TURN // elements)
 
     def run(self, source: int, target: int, alarm: int, initial: int, operands: bytes) -> None:
-        function, start = self.function, (self.schedule, source, target, alarm, initial)
+        function, start = self.function, (source, target, self.schedule, alarm, initial)
         workers = self.most_threads > 1 and min(self.most_threads, threads.usable())
         if workers <= 1:
             for first in range(0, self.tiles, self._tiles_per_turn):
@@ -77,36 +64,30 @@ class Plan:
         self._formula: Formula = recipe.formulas[attempt]
         self._fallback: Plan | None = None
         self.passes: list[Pass] = []
-        self.scratch_bytes = 0
+        self._scratch_bytes = _CACHE_LINE  # the alarm comes first
         if problem.outputs:
             self._add(problem, recipe.source, recipe.finish, Buffers())
 
-    def run(
-        self, source: int, target: int, slot: Slot, initial: float = 0, operands: bytes = b""
-    ) -> None:
+    def run(self, source: int, target: int, initial: float, operands: bytes) -> None:
         bits = lane_bits(initial, self._formula.lanes) if self._recipe.finish.initial else 0
-        scratch = arrays.take_scratch(self.scratch_bytes) if self.scratch_bytes else None
-        partials = 0 if scratch is None else arrays.address(scratch)
+        scratch = arrays.take_scratch(self._scratch_bytes)
+        base = arrays.address(scratch)
+        scratch[0] = lost = 0
         for step in self.passes:
             step.run(
-                partials if step.reads_scratch else source,
-                partials if step.writes_scratch else target,
-                slot.alarm_address,
+                base if step.reads_scratch else source,
+                base if step.writes_scratch else target,
+                base,
                 bits,
                 operands,
             )
-            if slot.alarm[0]:
+            if lost := scratch[0]:
                 break
-        if scratch is not None:
-            arrays.return_scratch(scratch)
-        if slot.alarm[0]:
-            slot.alarm[0] = 0
-            self.fallback().run(source, target, slot, initial, operands)
-
-    def fallback(self) -> "Plan":
-        if self._fallback is None:
-            self._fallback = Plan(self._problem, self._recipe, self._target, self._attempt + 1)
-        return self._fallback
+        arrays.return_scratch(scratch)
+        if lost:
+            if self._fallback is None:
+                self._fallback = Plan(self._problem, self._recipe, self._target, self._attempt + 1)
+            self._fallback.run(source, target, initial, operands)
 
     def _add(self, problem: Problem, source: Source, finish: Finish, buffers: Buffers) -> None:
         problem, formula = geometry.simplified(problem), self._formula
@@ -117,9 +98,9 @@ class Plan:
             return
         lanes = formula.lanes
         firsts, second, nbytes = geometry.apply_cut(
-            problem, cut, self.scratch_bytes, lanes.size * formula.words
+            problem, cut, self._scratch_bytes, lanes.size * formula.words
         )
-        self.scratch_bytes += -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+        self._scratch_bytes += -(-nbytes // _CACHE_LINE) * _CACHE_LINE
         # Where a partial result is like any element, these passes share the ordinary kernels.
         special = formula.extended or formula.power is not None
         unfinished = Finish(root=not special, result=lanes, target=lanes)

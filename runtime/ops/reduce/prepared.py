@@ -1,6 +1,7 @@
 """A reduction that is checked and planned for arrays of one layout, and ready to run."""
 
 import math
+import struct
 import warnings
 from typing import Any, NamedTuple
 
@@ -10,38 +11,22 @@ from jitgen.kernels.reduce.config import FIRST_OPERAND
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.ops.post_ops import strides_over
+from jitgen.runtime.ops.reduce.arguments import Axes, Shape
 from jitgen.runtime.ops.reduce.geometry import Axis, Problem, dense_strides
-from jitgen.runtime.ops.reduce.plan import Plan, Slot
+from jitgen.runtime.ops.reduce.plan import Plan
 from jitgen.runtime.ops.reduce.recipe import NumpyType, Options, recipe_for
-
-Shape = tuple[int, ...]
-Axes = int | Shape | None
 
 
 class Placement(NamedTuple):
-    """The byte strides, over the result's shape, of the arrays that the caller supplies."""
+    """The shapes and strides of the other arrays that a caller supplies."""
 
-    out: Shape | None = None
-    operands: tuple[Shape, ...] = ()
-
-
-def reduced_axes(name: str, axis: Axes, ndim: int) -> Shape:
-    if axis is None:
-        return tuple(range(ndim))
-    if ndim == 0 and axis in (0, -1) and name not in ("mean", "vector_norm"):  # as NumPy allows
-        return ()
-    given = axis if isinstance(axis, tuple) else (axis,)
-    for index in given:
-        if not -ndim <= index < ndim:
-            raise np.exceptions.AxisError(index, ndim)
-    axes = tuple(index % ndim for index in given)
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"axis must name each axis at most once; got {axis}")
-    return axes
+    out: tuple[Shape, Shape, NumpyType] | None = None
+    out_overlaps: bool = False  # an array that is read
+    operands: tuple[tuple[Shape, Shape], ...] = ()
 
 
-def result_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
-    return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
+_NO_OPTIONS, _NO_PLACEMENT = Options(), Placement()
 
 
 class Prepared:
@@ -54,11 +39,23 @@ class Prepared:
         axis: Axes,
         keepdims: bool,
         target: Target,
-        options: Options = Options(),  # noqa: B008
-        placement: Placement = Placement(),  # noqa: B008
+        options: Options = _NO_OPTIONS,
+        placement: Placement = _NO_PLACEMENT,
     ) -> None:
-        recipe, axes = recipe_for(name, dtype, options), reduced_axes(name, axis, len(shape))
+        out_shape, out_strides, out_dtype = placement.out or (None, (), None)
+        recipe, axes = (
+            recipe_for(name, dtype, options, out_dtype),
+            _reduced_axes(name, axis, len(shape)),
+        )
         reduced = tuple(Axis(shape[index], (strides[index],)) for index in axes)
+        kept = [
+            Axis(1 if index in axes else length, (stride,))
+            for index, (length, stride) in enumerate(zip(shape, strides))
+            if keepdims or index not in axes
+        ]
+        self.shape = tuple(axis.length for axis in kept)
+        if out_shape not in (None, self.shape):
+            raise ValueError(f"out must have the result's shape, {self.shape}; got {out_shape}")
         empty = not math.prod(axis.length for axis in reduced)
         if empty and name in ("max", "min") and not options.initial:
             raise ValueError(
@@ -66,59 +63,61 @@ class Prepared:
                 f"shape {shape} and axis is {axis}; pass initial="
             )
         self._warns = empty and name == "mean"
-        self._shape, self._dtype = result_shape(shape, axes, keepdims), recipe.dtype
 
-        shown = [stride for index, stride in enumerate(strides) if keepdims or index not in axes]
-        kept = [Axis(length, (stride,)) for length, stride in zip(self._shape, shown)]
-        out_strides = placement.out or tuple(dense_strides(kept, recipe.dtype.itemsize))
-        # As in NumPy, a new result keeps the order that its axes have in the source.
+        self.result_dtype, self.dtype = recipe.result, recipe.written
+        self.writes_out = (
+            out_dtype is not None and out_dtype == self.dtype and not placement.out_overlaps
+        )
+        if not self.writes_out:  # as in NumPy, a new result's axes keep their order in memory
+            out_strides = tuple(dense_strides(kept, self.dtype.itemsize))
         order = sorted(range(len(kept)), key=lambda index: -out_strides[index])
-        self._stored_shape = tuple(self._shape[index] for index in order)
-        self._transposed = None if order == sorted(order) else tuple(np.argsort(order).tolist())
+        self._stored_shape = tuple(self.shape[index] for index in order)
+        self._transposed = (
+            None if order == sorted(order) else tuple(map(order.index, sorted(order)))
+        )
 
-        streams = zip(shown, out_strides, *placement.operands)
-        origins = (0,) * (FIRST_OPERAND + len(placement.operands))
-        problem = Problem(tuple(map(Axis, self._shape, streams)), reduced, origins)
-        self._plan = Plan(problem, recipe, target)
-        self._slots: list[Slot] = []
+        operands = [strides_over(self.shape, *operand) for operand in placement.operands]
+        streams = zip((axis.stride for axis in kept), out_strides, *operands)
+        origins = (0,) * (FIRST_OPERAND + len(operands))
+        self._plan = Plan(
+            Problem(tuple(map(Axis, self.shape, streams)), reduced, origins), recipe, target
+        )
         passes = self._plan.passes
-        small = len(passes) == 1 and passes[0].most_threads == 1 and not options.initial
-        self._only_pass = passes[0] if small and not placement.operands and not empty else None
+        small = len(passes) == 1 and passes[0].most_threads == 1 and not empty
+        self.small_pass = passes[0] if small else None
+
+    def allocate(self) -> Array:
+        result = arrays.empty(self._stored_shape, self.dtype)
+        return result.transpose(self._transposed) if self._transposed else result
 
     def run(
-        self, a: Array, out: Array | None = None, initial: float = 0, operands: bytes = b""
+        self,
+        a: Array,
+        out: Array | None = None,
+        initial: float = 0,
+        operands: tuple[Array, ...] = (),
     ) -> Any:
-        try:
-            slot = self._slots.pop()
-        except IndexError:
-            slot = Slot(self._dtype)
-        if out is not None:
-            target = address(out)
-        elif self._shape:
-            out = arrays.empty(self._stored_shape, self._dtype)
-            if self._transposed:
-                out = out.transpose(self._transposed)
-            target = address(out)
-        else:
-            target = slot.scalar_address
-
-        if only := self._only_pass:  # a small call is all overhead, so go straight to the kernel
-            function = only.function
-            function.run(
-                function.pack(
-                    only.schedule, address(a), target, slot.alarm_address, 0, 0, only.tiles
-                )
-            )
-            if slot.alarm[0]:
-                slot.alarm[0] = 0
-                self._plan.fallback().run(address(a), target, slot)
-        else:
-            if self._warns:
-                warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=4)
-            self._plan.run(address(a), target, slot, initial, operands)
-        result = slot.scalar[0] if out is None else out
-        self._slots.append(slot)
-        return result
+        if self._warns:
+            warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
+        result = self.allocate() if out is None else out
+        packed = struct.pack(f"<{len(operands)}q", *map(address, operands)) if operands else b""
+        self._plan.run(address(a), address(result), initial, packed)
+        return result if self.shape or out is not None else result[()]
 
 
 prepare = cache.planned(Prepared)
+
+
+def _reduced_axes(name: str, axis: Axes, ndim: int) -> Shape:
+    if axis is None:
+        return tuple(range(ndim))
+    if ndim == 0 and axis in (0, -1) and name not in ("mean", "vector_norm"):  # as NumPy allows
+        return ()
+    given = axis if isinstance(axis, tuple) else (axis,)
+    for index in given:
+        if not -ndim <= index < ndim:
+            raise np.exceptions.AxisError(index, ndim)
+    axes = tuple(index % ndim for index in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name each axis at most once; got {axis}")
+    return axes

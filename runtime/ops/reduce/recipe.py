@@ -32,7 +32,8 @@ class Recipe(NamedTuple):
     formulas: tuple[Formula, ...]  # each is tried if the one before leaves its range
     source: Source
     finish: Finish
-    dtype: NumpyType  # of the array that the kernel writes
+    result: NumpyType  # before any conversion
+    written: NumpyType  # by the kernel
 
 
 @lru_cache(maxsize=256)  # NumPy takes microseconds to spell a dtype's name
@@ -42,7 +43,7 @@ def element_type(dtype: NumpyType, argument: str) -> DType:
     return _TYPES[dtype.name]
 
 
-def result_dtype(name: str, source: NumpyType, dtype: NumpyType | None) -> NumpyType:
+def _result_dtype(name: str, source: NumpyType, dtype: NumpyType | None) -> NumpyType:
     """The dtype that NumPy's function of this name returns."""
     element = element_type(source, "a's dtype")
     if dtype is not None:
@@ -54,20 +55,43 @@ def result_dtype(name: str, source: NumpyType, dtype: NumpyType | None) -> Numpy
     return np.dtype(np.float64)
 
 
-def recipe_for(name: str, source: NumpyType, options: Options) -> Recipe:
-    dtype = result_dtype(name, source, options.dtype)
+def recipe_for(name: str, source: NumpyType, options: Options, out: NumpyType | None) -> Recipe:
+    dtype = _result_dtype(name, source, options.dtype)
     element, result = element_type(source, "a's dtype"), element_type(dtype, "dtype")
-    if options.out_dtype is not None:
-        dtype = options.out_dtype
-    finish = Finish(
-        initial=options.initial,
-        divide=name == "mean",
-        result=result,
-        chain=options.chain,
-        target=element_type(dtype, "out_dtype"),
-    )
+    written = _written_dtype(dtype, options, out)
+    target = element_type(written, "out_dtype")
+    # As in NumPy, a float `out` takes the place of integer arithmetic, or widens a float's.
+    widens = target == F64 or (target.is_float and not result.is_float)
+    if widens and out is not None and options.dtype is None and options.out_dtype is None:
+        dtype, result = np.dtype(np.float64), F64
+    finish = Finish(options.initial, name == "mean", True, result, options.chain, target)
     formulas = _formulas(name, element, result, options.order)
-    return Recipe(formulas, Source(element, not source.isnative, source.kind == "b"), finish, dtype)
+    return Recipe(
+        formulas, Source(element, not source.isnative, source.kind == "b"), finish, dtype, written
+    )
+
+
+def _written_dtype(result: NumpyType, options: Options, out: NumpyType | None) -> NumpyType:
+    """An integer `out` of another type gets a cast of the result, unless out_dtype asks for it."""
+    out = out if out is None or out.isnative else out.newbyteorder("=")
+    if options.out_dtype is not None:
+        if options.out_dtype.kind == "b":
+            raise TypeError("out_dtype must be a float or integer type; got bool")
+        if out is not None and out != options.out_dtype:
+            raise TypeError(
+                f"out_dtype must agree with out's dtype, {out}; got {options.out_dtype}"
+            )
+        return options.out_dtype
+    if options.chain and (result.kind in "iub" or result.itemsize > F32.size):
+        raise TypeError(
+            f"post_ops compute in float32, which would lose digits of this {result} result; pass "
+            "out_dtype to accept that"
+        )
+    if out is not None and out.kind not in "iub":
+        return out
+    if out is not None and options.chain:
+        raise TypeError(f"out is {out}: pass out_dtype too, to round what the post_ops give")
+    return result
 
 
 def _formulas(name: str, element: DType, result: DType, order: float) -> tuple[Formula, ...]:

@@ -1,0 +1,77 @@
+"""Turning what a caller passes into plain, hashable values, or into a clear error."""
+
+import operator
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.reduce.recipe import NumpyType, element_type
+
+Shape = tuple[int, ...]
+Axes = int | Shape | None
+
+
+def as_array(value: Any, argument: str) -> Array:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.isMaskedArray(value):
+        raise TypeError(
+            f"{argument} is a masked array, whose mask would be ignored; use numpy.ma, or "
+            f"{argument}.filled(value)"
+        )
+    return np.asarray(value)
+
+
+def check_out(out: Any) -> None:
+    if type(out) is not np.ndarray:
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
+        as_array(out, "out")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writeable array")
+    element_type(out.dtype, "out's dtype")
+
+
+def as_axes(axis: Any) -> Axes:
+    if axis is None or type(axis) is int:
+        return axis
+    if type(axis) is tuple:
+        for index in axis:
+            if type(index) is not int:
+                break
+        else:
+            return axis
+    many = isinstance(axis, tuple)
+    for index in axis if many else (axis,):
+        if isinstance(index, bool) or not hasattr(index, "__index__"):
+            raise TypeError(f"axis must be None, an integer or a tuple of integers; got {axis!r}")
+    return tuple(map(operator.index, axis)) if many else operator.index(axis)
+
+
+def as_flag(keepdims: Any) -> bool:
+    if not isinstance(keepdims, (int, np.integer, np.bool)):
+        raise TypeError(f"keepdims must be True or False; got {keepdims!r}")
+    return bool(keepdims)
+
+
+def as_dtype(dtype: DTypeLike, argument: str) -> NumpyType:
+    try:
+        understood = np.dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"{argument} must be a NumPy dtype such as float32; got {dtype!r}"
+        ) from None
+    element_type(understood, argument)
+    if not understood.isnative:
+        raise TypeError(f"{argument} must have the machine's byte order; got {understood}")
+    return understood
+
+
+def as_scalar(initial: Any, dtype: NumpyType) -> Any:
+    if np.ndim(initial) or not np.can_cast(np.asarray(initial).dtype, np.float64, "same_kind"):
+        raise TypeError(f"initial must be a real number within 64 bits; got {initial!r}")
+    try:
+        return np.array(initial, dtype).item()
+    except (OverflowError, ValueError):
+        raise ValueError(f"initial must fit the result's dtype, {dtype}; got {initial!r}") from None

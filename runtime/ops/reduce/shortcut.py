@@ -1,0 +1,100 @@
+"""Calls without options. A small one is all overhead, so its arguments are kept ready packed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jitgen.kernels.reduce.config import OPERATIONS, Call
+from jitgen.runtime.machine import cache
+from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.dispatch import Target, target
+from jitgen.runtime.machine.native import ffi
+from jitgen.runtime.machine.tracing import observers
+from jitgen.runtime.ops.reduce.arguments import Axes, Shape, as_array, as_axes, as_flag
+from jitgen.runtime.ops.reduce.prepared import Prepared
+from jitgen.runtime.ops.reduce.recipe import NumpyType
+
+Reducer = Callable[[Any, Any, Any], Any]  # takes a, axis and keepdims
+
+_SOURCE, _TARGET = Call._fields.index("source"), Call._fields.index("target")
+_CHECKED = object()  # in place of keepdims, where the arguments are known to fit
+_ALARM = len(Call._fields)  # the word after the arguments
+
+
+def _look_up(name: str, a: Any, axis: Any, keepdims: Any) -> Any:
+    if type(a) is not ndarray:
+        a = as_array(a, "a")
+    axes, keepdims = as_axes(axis), keepdims is not False and as_flag(keepdims)
+    return _shortcut(name, a.shape, a.strides, a.dtype, axes, keepdims, target())(a, axes)
+
+
+# Each function's last call, ready to be repeated. It hands any other kind of call to `_look_up`.
+latest: dict[str, Reducer] = {name: partial(_look_up, name) for name in OPERATIONS}
+
+
+@cache.planned
+def _shortcut(
+    name: str,
+    shape: Shape,
+    strides: Shape,
+    dtype: NumpyType,
+    axes: Axes,
+    keep: bool,
+    chosen: Target,
+) -> Callable[[Array, Any], Any]:
+    """A function that takes a checked array and axis, and makes itself the latest."""
+    prepared = Prepared(name, shape, strides, dtype, axes, keep, chosen)
+    small = prepared.small_pass
+    if small is None or chosen.emulate:
+        return lambda a, _axis: prepared.run(a)
+    enter, allocate = small.function.run_unobserved, prepared.allocate if prepared.shape else None
+    spare: list[tuple[memoryview, object, Array]] = []  # each running call holds one
+
+    def pack() -> tuple[memoryview, object, Array]:
+        words, scalar = np.zeros(_ALARM + 1, np.int64), np.zeros(1, prepared.dtype)
+        alarm = address(words[_ALARM:])
+        words[:_ALARM] = Call(0, address(scalar), small.schedule, alarm, 0, 0, small.tiles)
+        return words.data, ffi.cast("char*", address(words)), scalar
+
+    def call(a: Any, axis: Any, keepdims: Any) -> Any:
+        if keepdims is not _CHECKED and not (
+            type(a) is ndarray
+            and axis is checked_axis  # 1.0 and True are equal to 1, but are no axes
+            and keepdims is keep
+            and a.shape == shape
+            and a.strides == strides
+            and a.dtype is dtype
+            and target() is checked_target
+        ):
+            return _look_up(name, a, axis, keepdims)
+        if observers:
+            return prepared.run(a)
+        try:
+            packed = spare.pop()
+        except IndexError:
+            packed = pack()
+        words, pointer, scalar = packed
+        words[_SOURCE] = address(a)
+        if allocate is None:
+            enter(pointer)
+            result = scalar[0]
+        else:
+            result = allocate()
+            words[_TARGET] = address(result)
+            enter(pointer)
+        if words[_ALARM]:
+            return prepared.run(a)
+        spare.append(packed)
+        return result
+
+    def adopt(a: Array, axis: Any) -> Any:
+        nonlocal checked_axis, checked_target
+        checked_axis, checked_target = axis, target()
+        latest[name] = call
+        return call(a, axis, _CHECKED)
+
+    checked_axis, checked_target = axes, chosen
+    return adopt
