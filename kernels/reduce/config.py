@@ -107,9 +107,9 @@ class Call(NamedTuple):
 
     source: int
     target: int
-    schedule: int
     alarm: int  # a word that is set if a partial result leaves the range; the kernel then stops
     initial: int  # the bits of a lane
+    schedule: int
     first_tile: int
     stop_tile: int
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jitgen.kernels.reduce.config import ROW_GROUP, SOURCE, TARGET
+from jitgen.kernels.reduce.config import SOURCE, TARGET
 
 _SLICE_ELEMENTS = 2**17  # enough work to be worth a task
 _MOST_ELEMENTS = 2**22  # of one tile, so that a call returns to Python soon
@@ -78,7 +78,7 @@ def choose_cut(problem: Problem, size: int) -> Cut | None:
     if problem.outputs * problem.terms < 2048 or not problem.reduced:
         return None
     if problem.reduces_innermost:
-        return _keep_short_runs(problem, size) or _slice(problem, ROW_GROUP)
+        return _keep_short_runs(problem, size) or _slice(problem, 1)
     width = min(problem.kept[0].length, 4 * _WIDE_BYTES // size)
     return _widen_columns(problem, size) or _slice(problem, width)
 
@@ -157,14 +157,12 @@ def _slice(problem: Problem, width: int) -> Cut | None:
     elements = width * problem.terms
     wanted = max(_ENOUGH_TILES * width // problem.outputs, 2 * elements // _MOST_ELEMENTS)
     parts = min(wanted, elements // _SLICE_ELEMENTS)
-    if parts < 2 or problem.outputs * problem.terms < 2 * _SLICE_ELEMENTS:
+    if parts < 2:
         return None
     index = len(problem.reduced) - 1
     length = problem.reduced[index].length
     if length <= parts:
         return Cut(index, length, 1)
-    if problem.reduces_innermost:
-        parts = min(length, -(-parts // ROW_GROUP) * ROW_GROUP)
     if problem.reduces_innermost and index == 0:
         return Cut(index, parts, length // parts // 64 * 64)  # each starts as aligned as the first
     even = next((n for n in range(parts, min(2 * parts, parts + 64)) if length % n == 0), parts)

@@ -1,5 +1,6 @@
 """A reduction as a sequence of kernel passes, made once and run on any arrays of its layout."""
 
+import struct
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ _BYTES_PER_THREAD = 2**18  # less than this is not worth waking one
 _ELEMENTS_PER_TURN = 2**24  # of each thread, before Python gets to handle Ctrl-C
 _TASKS_PER_THREAD = 4
 _CACHE_LINE = 64
+
+# The two parts of a `Call`.
+_pack_start, _pack_task = struct.Struct("<4q").pack, struct.Struct("<3q").pack
 
 
 class Buffers(NamedTuple):
@@ -37,23 +41,31 @@ class Pass:
         size = config.formula.lanes.size * (8 if config.formula.extended else 1)
         self.most_threads = min(self.tiles, max(1, elements * size // _BYTES_PER_THREAD))
         self._tiles_per_turn = max(1, self.tiles * _ELEMENTS_PER_TURN // elements)
+        self._turns: dict[int, list[list[bytes]]] = {}
 
-    def run(self, source: int, target: int, alarm: int, initial: int, operands: bytes) -> None:
-        function, start = self.function, (source, target, self.schedule, alarm, initial)
-        workers = self.most_threads > 1 and min(self.most_threads, threads.usable())
-        if workers <= 1:
-            for first in range(0, self.tiles, self._tiles_per_turn):
-                stop = min(first + self._tiles_per_turn, self.tiles)
-                function.run(function.pack(*start, first, stop) + operands)
-            return
-        turn = self._tiles_per_turn * workers
+    def run(self, start: bytes, operands: bytes) -> None:
+        """`start` holds the arguments that change from call to call."""
+        workers = min(self.most_threads, threads.usable()) if self.most_threads > 1 else 1
+        turns = self._turns.get(workers) or self._divide(workers)
+        for tasks in turns:
+            if workers == 1:
+                self.function.run(start + tasks[0] + operands)
+            else:
+                threads.run(self.function, [start + task + operands for task in tasks])
+
+    def _divide(self, workers: int) -> list[list[bytes]]:
+        """The rest of the arguments, for each task of each turn."""
+        turns, turn = [], self._tiles_per_turn * workers
         for first in range(0, self.tiles, turn):
             tiles = min(turn, self.tiles - first)
-            count = min(tiles, self.most_threads, workers * _TASKS_PER_THREAD)
-            count = count // workers * workers or count
+            share = min(tiles, self.most_threads) // workers
+            count = (
+                min(tiles, workers * max(1, min(share, _TASKS_PER_THREAD))) if workers > 1 else 1
+            )
             edges = [first + tiles * task // count for task in range(count + 1)]
-            tasks = [function.pack(*start, *span) + operands for span in pairwise(edges)]
-            threads.run(function, tasks)
+            turns.append([_pack_task(self.schedule, *span) for span in pairwise(edges)])
+        self._turns[workers] = turns
+        return turns
 
 
 class Plan:
@@ -74,13 +86,11 @@ class Plan:
         base = arrays.address(scratch)
         scratch[0] = lost = 0
         for step in self.passes:
-            step.run(
+            reads, writes = (
                 base if step.reads_scratch else source,
                 base if step.writes_scratch else target,
-                base,
-                bits,
-                operands,
             )
+            step.run(_pack_start(reads, writes, base, bits), operands)
             if lost := scratch[0]:
                 break
         arrays.return_scratch(scratch)

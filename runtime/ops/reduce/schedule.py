@@ -23,6 +23,7 @@ from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops.reduce.geometry import Axis, Problem
 
 _LONG_AXIS = 32
+_SHORT_ROW_BYTES = 512
 _TILE_ELEMENTS = 2**16  # so that threads have tiles to share
 _CACHED_BYTES = 2**14
 # Steps of a running total before it joins the cascade. These keep the error near pairwise.
@@ -112,7 +113,9 @@ def _choose_layout(
     if any(lanes_axis is axis for axis in kept):
         return lanes_axis, _nearest_long(reduced), layout._replace(kind="columns")
     outputs = _nearest_long(kept)
-    group = ROW_GROUP if outputs.length > 2 and not formula.extended else 1
+    # Short rows share the cost of a fold. Long ones arrive faster as a single stream.
+    short = lanes_axis.length * formula.lanes.size < _SHORT_ROW_BYTES
+    group = ROW_GROUP if short and outputs.length > 2 and not formula.extended else 1
     return outputs, lanes_axis, layout._replace(group=group)
 
 

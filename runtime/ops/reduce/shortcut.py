@@ -56,7 +56,7 @@ def _shortcut(
     def pack() -> tuple[memoryview, object, Array]:
         words, scalar = np.zeros(_ALARM + 1, np.int64), np.zeros(1, prepared.dtype)
         alarm = address(words[_ALARM:])
-        words[:_ALARM] = Call(0, address(scalar), small.schedule, alarm, 0, 0, small.tiles)
+        words[:_ALARM] = Call(0, address(scalar), alarm, 0, small.schedule, 0, small.tiles)
         return words.data, ffi.cast("char*", address(words)), scalar
 
     def call(a: Any, axis: Any, keepdims: Any) -> Any:
