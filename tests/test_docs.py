@@ -1,0 +1,74 @@
+"""The code in the README and the manual runs as printed."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jitgen import __main__ as command
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+ENVIRONMENT = {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "PYTHONPATH": str(ROOT),
+}
+
+
+def code_lines(page, *languages):
+    """The page's lines, with all but its code in these languages blank."""
+    language, indent = None, 0
+    for line in page.read_text().splitlines():
+        if fence := re.fullmatch(r"(\s*)```(\w*)\s*", line):
+            language, indent = fence[2] if language is None else None, len(fence[1])
+        yield line[indent:] if language in languages and not fence else ""
+
+
+def commands(page):
+    script = "\n".join(code_lines(page, "sh", "bash", "shell")).replace("\\\n", "")
+    return re.findall(r"^(?:JITGEN_\w+=\S+ )*jitgen .*", script, re.MULTILINE)
+
+
+def succeed(line, folder):
+    result = subprocess.run(
+        line, cwd=folder, env=os.environ | ENVIRONMENT, capture_output=True, timeout=300
+    )
+    assert result.returncode == 0, f"{line}\n{result.stderr.decode(errors='replace')}"
+
+
+def pages_with(find):
+    pages = [page for page in PAGES if any(find(page))]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pages_with(lambda page: code_lines(page, "python", "py"))
+def test_python_blocks(page, tmp_path):
+    """A page is one script, whose line numbers are the page's."""
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text("\n".join(code_lines(page, "python", "py")))
+    succeed([sys.executable, script], tmp_path)
+
+
+@pages_with(commands)
+def test_commands(page, tmp_path):
+    """Benchmarks take minutes, so only their arguments are checked."""
+    for line in commands(page):
+        words = shlex.split(line, comments=True)
+        if (arguments := words[words.index("jitgen") + 1 :])[0] == "bench":
+            command._parser().parse_args(arguments)
+            continue
+        for name in filter(lambda word: word.endswith((".npy", ".npz")), arguments):
+            (np.save if name.endswith("y") else np.savez)(tmp_path / name, np.eye(50))
+        succeed(["bash", "-o", "pipefail", "-c", line], tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
