@@ -34,6 +34,12 @@ class Span(NamedTuple):
     def load(self, array: Array) -> Vec:
         return self.v.load(self.place(array), array.dtype)
 
+    def prefetch(self, array: Array, *, write: bool = False) -> None:
+        """Fetch these elements' cache line, in about one of the bodies that share it."""
+        ahead = self.ahead + (self.index if isinstance(self.index, int) else 0)
+        if ahead * array.dtype.size % 64 == 0:
+            self.v.asm.emit("PREFETCHW" if write else "PREFETCHT0", self.place(array))
+
     def store(self, array: Array, value: Lanewise) -> None:
         self.v.store(self.place(array), value, array.dtype)
 

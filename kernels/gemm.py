@@ -97,10 +97,25 @@ class Tile:
         rows: int,
         vectors: int,
         start: Callable[[Vectors, int, int], Vec] = lambda v, row, vector: v.zeros(),
+        last_width: int | None = None,
     ) -> None:
         self.asm, self.format = asm, format
         self.v = v = Vectors(asm, format.sums, format.width)
-        self.sums = [[start(v, row, vector) for vector in range(vectors)] for row in range(rows)]
+        self._across = [v] * (vectors - 1) + [Vectors(asm, format.sums, last_width or v.width)]
+        self.sums = [[start(u, row, i) for i, u in enumerate(self._across)] for row in range(rows)]
+
+    @classmethod
+    def over(
+        cls,
+        asm: Assembler,
+        format: Format,
+        rows: int,
+        columns: int,
+        start: Callable[[Vectors, int, int], Vec] = lambda v, row, vector: v.zeros(),
+    ) -> "Tile":
+        """A tile whose last vector is the narrowest that covers the columns."""
+        whole, rest = divmod(columns - 1, format.lanes)
+        return cls(asm, format, rows, whole + 1, start, max(16, 4 << rest.bit_length()))
 
     def accumulate(
         self,
@@ -138,18 +153,18 @@ class Tile:
             if len(rows) < len(columns):  # hold whichever side is shorter
                 factors = [self.v.broadcast(row + 4 * part) for row in rows]
                 for vector, column in enumerate(columns):
-                    weights = self._weights(column, part)
+                    weights = self._weights(self._across[vector], column, part)
                     for sums, factor in zip(self.sums, factors, strict=True):
                         self.add_product(sums[vector], factor, weights)
             else:
-                held = [self._weights(column, part) for column in columns]
+                held = [self._weights(v, column, part) for v, column in zip(self._across, columns)]
                 for sums, row in zip(self.sums, rows, strict=True):
                     factor = self.v.broadcast(row + 4 * part)
                     for total, weights in zip(sums, held, strict=True):
                         self.add_product(total, factor, weights)
 
-    def _weights(self, source: Memory, part: int) -> Vec:
-        v, format = self.v, self.format
+    def _weights(self, v: Vectors, source: Memory, part: int) -> Vec:
+        format = self.format
         if format.left == S16:
             return v.of(S16).load(source, format.weights)
         if format.weights == BF16 and format.left == F32:
@@ -158,13 +173,13 @@ class Tile:
         return v.load(source, F16 if format.weights == F16 else None)
 
     def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
-        left = self.format.left
+        left, factor = self.format.left, total.v.value(factor)
         if left == F32:
             total.add_product(factor, weights)
         elif left == S16 and self.asm.isa.vnni:
             self.asm.VPDPWSSD(total, factor, weights)
         elif left == S16:
-            total += self.v.op("PMADDWD", factor, weights)
+            total += total.v.op("PMADDWD", factor, weights)
         else:
             self.asm.emit("VDPBF16PS" if left == BF16 else "VPDPBUSD", total, factor, weights)
 

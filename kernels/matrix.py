@@ -1,5 +1,6 @@
 """Whole matrix products on the GEMM tile: a few rows times a matrix of weights."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jitgen.scalars import Int, Integer
 from jitgen.vectors import Vec, Vectors
 
 _PREFETCH_FROM_BYTES = 2**18  # smaller weights are in the L2 cache already
+_MOST_PREFETCH_BYTES = 4 * CACHE_LINE  # in one trip of a tile
 _CHAINS = 8  # independent sums that keep the FMA units busy
 _DOT_COLUMNS = 4
 
@@ -32,6 +34,10 @@ class Rows(NamedTuple):
 
     def row(self, index: Integer) -> Array:
         return Array(self.address + index * self.stride, self.dtype)
+
+    def skip(self, elements: int) -> "Rows":
+        """The same rows, from a later column."""
+        return self._replace(address=self.address + elements * self.dtype.size)
 
     def after(self, index: Integer) -> "Rows":
         return self._replace(address=self.row(index).address)
@@ -70,15 +76,22 @@ class Matrix(NamedTuple):
         """Of rows of results, which are written in whole vectors."""
         return row_stride(4 * self.columns)
 
-    def panel_widths(self, asm: Assembler, panel: Int) -> Iterator[int]:
-        """Generate a `for` body for each number of vectors that a panel can have."""
-        whole = self.format.vectors
-        last = -(-self.columns // self.format.lanes) - (self.panels - 1) * whole
-        if last == whole or self.panels == 1:
-            yield last
+    def panel_columns(self, asm: Assembler, panel: Int) -> Iterator[int]:
+        """Generate a `for` body for each number of columns that a panel can have."""
+        whole = self.format.columns
+        last = self.columns - (self.panels - 1) * whole
+        if last > whole - self.format.lanes // 2 or self.panels == 1:
+            yield last if self.panels == 1 else whole
         else:
             for case in asm.switch(panel, (self.panels - 1, 0), "panel"):
                 yield last if case else whole
+
+
+class Upcoming(NamedTuple):
+    """Memory to fetch while a product keeps the FMA units busy: so much for each of its rows."""
+
+    cursor: Int
+    row_bytes: int
 
 
 class Multiplication(NamedTuple):
@@ -91,6 +104,7 @@ class Multiplication(NamedTuple):
     bias: Int | None = None
     scales: Int | None = None  # with integer sums only
     accumulate: bool = False
+    upcoming: Upcoming | None = None
 
     def emit(
         self, asm: Assembler, rows: Int, panels: Share | None = None, parity: Int | None = None
@@ -115,19 +129,19 @@ class Multiplication(NamedTuple):
                     first.set(stop - first - count + start)
             end = first + count
             with asm.when(rows == 1), asm.when(first + band <= end.at_most(whole_panels)):
-                self._emit_tile(asm, first, 0, 1, band * matrix.format.vectors)
+                self._emit_tile(asm, first, 0, 1, band * matrix.format.columns)
                 end.set(first)
             self._emit_panels(asm, rows, first, end)
 
     def _emit_panels(self, asm: Assembler, rows: Int, start: Integer, stop: Integer) -> None:
         matrix = self.matrix
         for panel in asm.range(start, stop, name="panels"):
-            upcoming = None
+            next_panel = None
             if matrix.nbytes >= _PREFETCH_FROM_BYTES:
-                upcoming = self.weights + (panel + 1) * matrix.panel_bytes
-            for vectors in matrix.panel_widths(asm, panel):
+                next_panel = self.weights + (panel + 1) * matrix.panel_bytes
+            for columns in matrix.panel_columns(asm, panel):
                 for first, height in row_tiles(asm, rows, matrix.format.rows):
-                    self._emit_tile(asm, panel, first, height, vectors, upcoming)
+                    self._emit_tile(asm, panel, first, height, columns, next_panel)
 
     def _emit_tile(
         self,
@@ -135,52 +149,55 @@ class Multiplication(NamedTuple):
         panel: Int,
         first_row: Integer,
         height: int,
-        vectors: int,
-        upcoming: Int | None = None,
+        columns: int,
+        next_panel: Int | None = None,
     ) -> None:
         matrix, format = self.matrix, self.matrix.format
-        asm.comment(f"{height} rows x {vectors * format.lanes} columns over {matrix.depth}")
+        asm.comment(f"{height} rows x {columns} columns over {matrix.depth}")
         column_bytes = panel * (4 * format.columns)
         out = self.out.row(first_row).address + column_bytes
-        floats = Vectors(asm, F32, format.width)
 
-        def of_column(values: Int, vector: int) -> Vec:
-            return floats.load(values.at(column_bytes) + vector * format.width)
+        def of_column(v: Vectors, values: Int, vector: int) -> Vec:
+            return v.load(values.at(column_bytes) + vector * format.width)
 
         def start(v: Vectors, row: int, vector: int) -> Vec:
             if self.accumulate:
                 return v.load(out.at(row * self.out.stride + vector * format.width))
             if self.bias is not None and self.scales is None:
-                return of_column(self.bias, vector)
+                return of_column(v, self.bias, vector)
             return v.zeros()
 
-        def prefetch_next_panel(_: Int) -> None:
-            if upcoming is not None and height > format.rows // 2:
-                asm.PREFETCHT1(upcoming.at())
-                upcoming.__iadd__(CACHE_LINE)
-
+        tile = Tile.over(asm, format, height, columns, start)
+        places = [divmod(vector, format.vectors) for vector in range(len(tile.sums[0]))]
         left = Operand(
             self.left.row(first_row).address,
             [row * self.left.stride for row in range(height)],
             format.left_bytes,
         )
-        places = [divmod(vector, format.vectors) for vector in range(vectors)]
         right = Operand(
             self.weights + panel * matrix.panel_bytes,
             [ahead * matrix.panel_bytes + vector * format.vector_bytes for ahead, vector in places],
             matrix.group_bytes,
         )
-        tile = Tile(asm, format, height, vectors, start)
-        unroll = 2 if height * vectors * format.left_bytes > 48 else 4
         groups = -(-matrix.depth // format.group)
-        tile.accumulate(left, right, groups, unroll=unroll, each_trip=prefetch_next_panel)
-        for vector in range(vectors):
-            for row, sums in enumerate(tile.sums):
-                total = sums[vector]
+        unroll = 2 if height * len(places) * format.left_bytes > 48 else 4
+        fetched = (
+            [(next_panel, CACHE_LINE)]
+            if next_panel is not None and height > format.rows // 2
+            else []
+        )
+        if self.upcoming and groups >= unroll:
+            share = self.upcoming.row_bytes * height * columns / matrix.columns / (groups // unroll)
+            fetched.append((self.upcoming.cursor, min(math.ceil(share), _MOST_PREFETCH_BYTES)))
+        tile.accumulate(left, right, groups, unroll=unroll, each_trip=lambda _: _fetch(fetched))
+
+        for row, sums in enumerate(tile.sums):
+            for vector, total in enumerate(sums):
+                v = total.v.of(F32)
                 if self.scales is not None and self.bias is not None:
-                    total = floats.unary("CVTDQ2PS", total) * of_column(self.scales, vector)
-                    total += of_column(self.bias, vector)
-                floats.store(out.at(row * self.out.stride + vector * format.width), total)
+                    total = v.unary("CVTDQ2PS", total) * of_column(v, self.scales, vector)
+                    total += of_column(v, self.bias, vector)
+                v.store(out.at(row * self.out.stride + vector * format.width), total)
 
     def emit_unpacked(self, asm: Assembler, rows: Int, panels: Share) -> None:
         """Multiply by float32 weights as they are stored, `[column][depth]`, for a few rows."""
@@ -210,3 +227,10 @@ class Multiplication(NamedTuple):
                 total = sums[column] = low + high
         four = v.fitting(count)
         return four.op("HADDPS", four.op("HADDPS", *sums[:2]), four.op("HADDPS", *sums[2:]))
+
+
+def _fetch(cursors: list[tuple[Int, int]]) -> None:
+    for cursor, nbytes in cursors:
+        for offset in range(0, nbytes, CACHE_LINE):
+            cursor.stream.PREFETCHT1(cursor.at(offset))
+        cursor += nbytes

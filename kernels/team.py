@@ -35,6 +35,10 @@ class Team:
         self._asm, self._board = asm, board
         self._phase = None if board is None else asm.integer(0)
 
+    @property
+    def is_shared(self) -> bool:
+        return self._board is not None
+
     def split(self, items: Integer) -> Iterator[Share]:
         """One phase, whose `for` body handles a share of the items."""
         asm = self._asm

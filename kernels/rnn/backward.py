@@ -1,22 +1,28 @@
-"""The reverse time loop of one layer in one direction.
+"""The backward pass of one layer in one direction.
 
-It carries the states' gradients back, and leaves each product's deltas for `gradients`.
+for each chunk of steps, last first:
+    for each step, last first:
+        for each product of the cell, last first: find its deltas, then its operand's gradient
+    while the chunk's deltas are in the cache: add to the weights' gradients, and find dx
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jitgen.assembler import Assembler, Kernel
+from jitgen.dtypes import F32
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import format_for
-from jitgen.kernels.matrix import Multiplication, Rows, row_stride
-from jitgen.kernels.rnn import batch
+from jitgen.kernels.matrix import Multiplication, Rows, Upcoming, round_up, row_stride
+from jitgen.kernels.rnn import batch, gradients
 from jitgen.kernels.rnn.cell import Cell, Product
 from jitgen.kernels.rnn.derivatives import BackStep, derivatives
-from jitgen.kernels.team import Team
+from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER, Team
 from jitgen.loops import Array, Span, spans
 from jitgen.scalars import Int
 from jitgen.vectors import Lanewise, Vec, Vectors
+
+_ONE = 0x3F800000  # in float32
 
 
 class BackwardConfig(NamedTuple):
@@ -28,14 +34,19 @@ class BackwardArguments(NamedTuple):
     dy: int
     dy_step: int
     dy_row: int
+    dx: int  # 0 if not wanted
+    dx_step: int
+    dx_row: int
     d_attention: int
     d_attention_step: int
     d_attention_row: int
     carries: int  # a row of `carry_offsets` for each entry of `row_table`, updated in place
     records: int
-    deltas: int
     slot_table: int
-    hidden_weights: int  # transposed and packed
+    sums: int  # partial weight gradients, which are added to
+    add_to_dx: int
+    input_weights: int  # transposed and packed
+    hidden_weights: int
     second_weights: int  # of the candidate or the projection
     peephole: int
     row_table: int
@@ -44,7 +55,8 @@ class BackwardArguments(NamedTuple):
     first_step: int
     stop_step: int
     reverse: int
-    board: int
+    scratch: int
+    chunk_slots: int  # at least `rows`
     members: int
     yield_function: int
     member: int = 0
@@ -62,6 +74,20 @@ def carry_offsets(cell: Cell) -> tuple[dict[str, int], int]:
     return offsets, row_stride(4 * end) // 4
 
 
+def chunk_strides(cell: Cell, isa: Isa) -> dict[str, int]:
+    """The bytes for each slot of a chunk in each buffer, in the order that they follow the board."""
+    strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
+    strides["deltas"] = cell.deltas(isa).stride
+    strides["dx"] = cell.transposed_matrix(cell.products[0], isa).sums_stride
+    return strides | {"stage": gradients.sums_matrix(cell.products[0], isa).group_bytes}
+
+
+def scratch_bytes(cell: Cell, isa: Isa, chunk_slots: int, members: int) -> int:
+    strides = chunk_strides(cell, isa)
+    slot_bytes = sum(strides.values()) + (members - 1) * strides["stage"]  # each has a stage
+    return round_up(members * BOARD_BYTES_PER_MEMBER + chunk_slots * slot_bytes, 64)
+
+
 def generate(config: BackwardConfig, isa: Isa) -> Kernel:
     name = f"{config.cell.name}_backward_{config.cell.weights}"
     asm = Assembler(name, isa, BackwardArguments, flush_subnormals=True)
@@ -73,65 +99,137 @@ class _Backward:
     def __init__(self, asm: Assembler, config: BackwardConfig) -> None:
         self.asm, self.cell = asm, config.cell
         self.v, self.format = Vectors(asm), format_for(self.cell.weights, asm.isa)
-        self.batch, self.team = batch.Batch(asm), Team(asm, asm.args.board if config.team else None)
+        self.batch = batch.Batch(asm)
+        self.team = Team(asm, asm.args.scratch if config.team else None)
         self.record, self.deltas = self.cell.record(), self.cell.deltas(asm.isa)
         self.carry_offsets, length = carry_offsets(self.cell)
         self.carries = Rows(asm.args.carries, 4 * length)
+        self.chunk: dict[str, Rows] = {}
+        free = asm.args.members * BOARD_BYTES_PER_MEMBER + asm.args["scratch"]
+        for name, stride in chunk_strides(self.cell, asm.isa).items():
+            self.chunk[name] = Rows(free, stride, self.format.left if name == "deltas" else F32)
+            free = self.chunk[name].row(asm.args.chunk_slots).address
 
     def emit(self) -> None:
         asm = self.asm
         step, active = asm.args.stop_step, asm.integer(0)
-        with asm.repeat(step - asm.args["first_step"], "steps"):
-            step -= 1
-            self.batch.grow(active, step)
-            slot = self.batch.first_slot(step)
-            records = Rows(asm.args.records, self.record.stride).after(slot)
-            deltas = Rows(asm.args.deltas, self.deltas.stride, self.format.left).after(slot)
-            stages = zip(self.cell.products[:0:-1], derivatives(self.cell), strict=True)
-            for index, (product, derivative) in enumerate(stages):
-                asm.comment(f"the deltas of the {product.name} product")
-                for share in self.team.split(active):
-                    for rank in asm.range(*share, name="gate_rows"):
-                        row = _Row(
-                            self.batch.place(rank, step),
-                            records.row(rank),
-                            deltas.row(rank),
-                            self.carries.row(rank),
-                        )
-                        self._apply(derivative, product, row, first=index == 0)
-                self._multiply(product, deltas, active, step)
+        with asm.loop("chunks") as chunks:
+            chunks.exit_if(step <= asm.args["first_step"])
+            chunk_end, slots = step.copy(), asm.integer(0)
+            with asm.loop("steps") as steps:
+                steps.exit_if(step <= asm.args["first_step"])
+                self.batch.grow(active, step - 1)
+                steps.exit_if(slots + active > asm.args["chunk_slots"])
+                step -= 1
+                self._step(step, active, slots)
+                slots += active
+            self._weight_gradients(slots)
+            with asm.when(asm.args.dx != 0, "no_dx"):
+                self._input_gradient(step, chunk_end, active, slots)
+
+    def _step(self, step: Int, active: Int, slot: Int) -> None:
+        asm, products = self.asm, self.cell.products
+        for product, derivative in zip(products[:0:-1], derivatives(self.cell), strict=True):
+            asm.comment(f"the deltas of the {product.name} product")
+            for share in self.team.split(active):
+                records = self._records(step)
+                for rank in asm.range(*share, name="gate_rows"):
+                    row = _Row(
+                        self.batch.place(rank, step),
+                        records.row(rank),
+                        self.chunk["deltas"].row(slot + rank),
+                        self.carries.row(rank),
+                    )
+                    if product is products[-1]:
+                        self._copy_operands(row, slot + rank)
+                    self._apply(derivative, product, row, first=product is products[-1])
+            self._carry_back(product, self._deltas(product).after(slot), active, step)
+
+    def _records(self, step: Int) -> Rows:
+        return Rows(self.asm.args.records, self.record.stride).after(self.batch.first_slot(step))
+
+    def _deltas(self, product: Product) -> Rows:
+        return self.chunk["deltas"].skip(self.deltas.offsets[product.name])
+
+    def _copy_operands(self, row: "_Row", slot: Int) -> None:
+        for product in self.cell.products:
+            kept = row.record.skip(self.record.offsets[product.name])
+            copy = self.chunk[product.name].row(slot)
+            for span in spans(self.v, product.depth, interleave=2):
+                span.store(copy, batch.rounded_operand(span.load(kept), self.format))
+            self.asm.MOV(copy.address.at(product.depth, 4).sized(4), _ONE)
+            deltas = row.deltas.skip(self.deltas.offsets[product.name])
+            batch.end_operand(self.asm, deltas, product.columns, self.format)
 
     def _apply(
         self, derivative: Callable[[BackStep], None], product: Product, row: "_Row", *, first: bool
     ) -> None:
         cell, v = self.cell, self.v
         dy = row.place.array("dy")
+        upcoming_dy = row.place.ahead("dy", dy, -2)
         d_attention = v.zeros() if first and cell.attention else None
         units = cell.projection if product.name == "projection" else cell.units
         for span in spans(v, units, interleave=batch.interleaving(v) // 2):
+            if first:
+                span.prefetch(upcoming_dy)
             derivative(_BackStep(self, row, span, dy, d_attention))
-        if first:
-            for each in cell.products:
-                deltas = row.deltas.skip(self.deltas.offsets[each.name])
-                batch.end_operand(self.asm, deltas, each.columns, self.format)
         if d_attention is not None:
             total = v.fold(d_attention, Vec.__add__)
             total.v.store(row.place.array("d_attention").address.at(), total)
 
-    def _multiply(self, product: Product, deltas: Rows, rows: Int, step: Int) -> None:
+    def _carry_back(self, product: Product, deltas: Rows, rows: Int, step: Int) -> None:
         asm, matrix = self.asm, self.cell.transposed_matrix(product, self.asm.isa)
         asm.comment(f"the gradient of the {product.name} product's operand")
         to_state = product.name == "hidden"
         for panels in self.team.split(matrix.panels):
-            left = deltas.address + self.deltas.offsets[product.name] * deltas.dtype.size
-            out = self.carries.address + 4 * self.carry_offsets["h" if to_state else product.name]
+            records = None
+            if to_state and not self.team.is_shared:
+                earlier = self._records((step - 1).at_least(0))
+                records = Upcoming(earlier.address, earlier.stride)
             Multiplication(
                 matrix,
-                deltas._replace(address=left),
+                deltas,
                 asm.args.hidden_weights if to_state else asm.args.second_weights,
-                self.carries._replace(address=out),
+                self.carries.skip(self.carry_offsets["h" if to_state else product.name]),
                 accumulate=to_state,
+                upcoming=records,
             ).emit(asm, rows, panels, step)
+
+    def _weight_gradients(self, slots: Int) -> None:
+        asm = self.asm
+        for product, offset in zip(self.cell.products, gradients.sums_offsets(self.cell, asm.isa)):
+            asm.comment(f"the {product.name} product's weight gradients")
+            matrix = gradients.sums_matrix(product, asm.isa)
+            for panels in self.team.split(matrix.panels):
+                stage = self.chunk["stage"].row(asm.args.member * asm.args["chunk_slots"]).address
+                operands, deltas = self.chunk[product.name], self._deltas(product)
+                sums = asm.args.sums + offset
+                gradients.accumulate(asm, matrix, sums, operands, deltas, slots, panels, stage)
+
+    def _input_gradient(self, first_step: Int, stop_step: Int, active: Int, slots: Int) -> None:
+        asm, product, sums = self.asm, self.cell.products[0], self.chunk["dx"]
+        asm.comment("the input's gradient")
+        matrix = self.cell.transposed_matrix(product, asm.isa)
+        for start, stop in self.team.split(slots):
+            first = asm.integer(start)
+            deltas, out = self._deltas(product).after(first), sums.after(first)
+            Multiplication(matrix, deltas, asm.args.input_weights, out).emit(asm, stop - first)
+        for _ in self.team.split(1):
+            asm.comment("put each row of it at its own time and place")
+            running, slot = active.copy(), slots.copy()
+            for step in asm.range(first_step, stop_step, name="scatter_steps"):
+                self.batch.shrink(running, step)
+                slot -= running
+                for rank in asm.range(0, running, name="scatter_rows"):
+                    self._store_dx(self.batch.place(rank, step), sums.row(slot + rank))
+
+    def _store_dx(self, place: batch.Place, values: Array) -> None:
+        dx = place.array("dx")
+        upcoming = place.ahead("dx", dx, -8)
+        for add in self.asm.switch(self.asm.args.add_to_dx, (1, 0), "add"):
+            for span in spans(self.v, self.cell.inputs, interleave=2):
+                span.prefetch(upcoming, write=True)
+                span.store(dx, span.load(values) + span.load(dx) if add else span.load(values))
 
 
 class _Row(NamedTuple):

@@ -26,6 +26,12 @@ class Place(NamedTuple):
         address = self.time * args[f"{name}_step"] + self.row * args[f"{name}_row"] + args[name]
         return Array(address, dtype)
 
+    def ahead(self, name: str, array: Array, steps: int) -> Array:
+        """The same row of that sequence some steps further on, which may be past its end."""
+        distance = self.asm.integer(self.asm.args[f"{name}_step"]) * steps
+        distance.set_if(self.asm.args.reverse != 0, -distance)
+        return array._replace(address=array.address + distance)
+
 
 class Batch:
     """The rows in the arguments `row_table` and `rows`, longest first.

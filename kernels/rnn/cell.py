@@ -9,7 +9,7 @@ from jitgen.kernels.gemm import format_for
 from jitgen.kernels.matrix import Matrix, round_up, row_stride
 
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
-_FIELD_ALIGNMENT = 16  # elements
+_FIELD_ALIGNMENT = 16  # elements; worth it only for a field of whole vectors
 
 
 class Product(NamedTuple):
@@ -91,25 +91,16 @@ class Cell(NamedTuple):
         return self.clip is not None or (self.kind == "rnn" and self.nonlinearity == "relu")
 
     def record(self) -> Fields:
-        """What the forward pass keeps of one row and step, in float32.
-
-        Each product's operand is followed by a 1, which makes its bias one more weight.
-        """
+        """What the forward pass keeps of one row and step, in float32."""
         gates, units = self.gates * self.units, self.units
-        sizes = {"place": 4}  # the time and the batch row, 8 bytes each
-        sizes |= {product.name: product.depth + 1 for product in self.products}
-        sizes["gates"] = gates
+        sizes = {product.name: product.depth for product in self.products}  # the operands
+        sizes |= {"attention": int(bool(self.attention)), "gates": gates}
         sizes["preactivations"] = gates * self.keeps_preactivations
         if self.kind == "lstm":
             sizes |= {"c_prev": units, "tanh_c": units}
         if self.kind == "gru":
             sizes["grid"] = units * self.linear_before_reset
-            sizes["h_prev"] = units * (self.weights != F32)
-            sizes["attention"] = int(bool(self.attention))
-        offsets, stride = _lay_out(sizes, 4)
-        return Fields(
-            offsets | ({"h_prev": offsets["hidden"]} if self.weights == F32 else {}), stride
-        )
+        return Fields(*_lay_out(sizes, 4))
 
     def deltas(self, isa: Isa) -> Fields:
         """The gradients of each product's results, for one row and step.
@@ -129,6 +120,6 @@ class Cell(NamedTuple):
 def _lay_out(sizes: dict[str, int], element_size: int) -> tuple[dict[str, int], int]:
     offsets, end = {}, 0
     for name, size in sizes.items():
-        offsets[name] = end
-        end += round_up(size, _FIELD_ALIGNMENT)
+        offsets[name] = end = round_up(end, _FIELD_ALIGNMENT if size % _FIELD_ALIGNMENT == 0 else 4)
+        end += size
     return offsets, row_stride(end * element_size)

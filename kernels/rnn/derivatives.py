@@ -98,7 +98,7 @@ def _lstm(s: BackStep) -> None:
 
 def _blend(s: BackStep) -> tuple[Vec, Vec]:
     u, o, dien = s.kept("gates", 1), s.kept("gates", 2), s.cell.attention == "dien"
-    d = blend_gradients(s.d_output(), u, o, s.kept("h_prev"), s.attention(), dien=dien)
+    d = blend_gradients(s.d_output(), u, o, s.kept("hidden"), s.attention(), dien=dien)
     if d.attention is not None:
         s.add_d_attention(d.attention)
     s.carry("h", d.h_prev)
@@ -117,6 +117,6 @@ def _gru_candidate(s: BackStep) -> None:
 
 
 def _gru_reset(s: BackStep) -> None:
-    d_r, dh = reset_gradients(s.carried("candidate"), s.kept("gates", 0), s.kept("h_prev"))
+    d_r, dh = reset_gradients(s.carried("candidate"), s.kept("gates", 0), s.kept("hidden"))
     _gate_delta(s, 0, d_r)
     s.carry("h", s.carried("h") + dh)

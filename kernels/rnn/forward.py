@@ -14,7 +14,7 @@ from jitgen.assembler import Assembler, Kernel
 from jitgen.dtypes import F32, S8, DType
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import format_for
-from jitgen.kernels.matrix import Multiplication, Rows
+from jitgen.kernels.matrix import Multiplication, Rows, Upcoming
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.cell import Cell, Product
 from jitgen.kernels.rnn.equations import Activation, Step, equations
@@ -24,7 +24,7 @@ from jitgen.operands import Memory
 from jitgen.scalars import Int
 from jitgen.vectors import Vec, Vectors
 
-_ONE = 0x3F800000
+_PREFETCH_STEPS = 2
 
 
 class ForwardConfig(NamedTuple):
@@ -164,39 +164,36 @@ class _Forward:
             self.batch.shrink(running, step)
             for rank in asm.range(0, running, name="gather_rows"):
                 place = self.batch.place(rank, step)
-                x, record = place.array("x", source), self.record_row(rank, step)
+                x = place.array("x", source)
+                upcoming = place.ahead("x", x, _PREFETCH_STEPS)
                 for span in spans(self.v, self.cell.inputs, interleave=2):
+                    span.prefetch(upcoming)
                     value = span.load(x)
                     self.store_operand(span, "input", left, value, quantised=not source.is_float)
-                    self.keep(span, record, "input", batch.rounded_operand(value, self.format))
                 batch.end_operand(asm, left, self.cell.inputs, self.format)
-                if record is not None:
-                    self._start_record(record, place)
                 left.address.__iadd__(self.operands["input"].stride)
 
-    def _start_record(self, record: Array, place: batch.Place) -> None:
-        asm, offsets = self.asm, self.record.offsets
-        asm.MOV(record.address.at(offsets["place"], 4), place.time)
-        asm.MOV(record.address.at(offsets["place"], 4) + 8, place.row)
-        for product in self.cell.products:
-            asm.MOV(record.address.at(offsets[product.name] + product.depth, 4).sized(4), _ONE)
-        if self.cell.attention:
-            one = Span(self.v.fitting(1), 0)
-            self.keep(one, record, "attention", one.load(place.array("attention")))
-
     def _multiply(self, product: Product, rows: Int, step: Int) -> None:
-        asm, matrix = self.asm, self.cell.matrix(product, self.asm.isa)
+        asm, config, matrix = self.asm, self.config, self.cell.matrix(product, self.asm.isa)
         asm.comment(f"the {product.name} product")
         for panels in self.team.split(matrix.panels):
             weights, bias, scales = (
                 asm.integer(self.entry(product.name, field))
                 for field in ("weights", "bias", "column_scales")
             )
-            left, sums = self.operands[product.name], self.sums[product.name]
+            records = None
+            if config.training and product.name == "hidden" and not config.team:
+                records = Upcoming(self._records(step).address, self.record.stride)
             multiplication = Multiplication(
-                matrix, left, weights, sums, bias, scales if self.config.activations else None
+                matrix,
+                self.operands[product.name],
+                weights,
+                self.sums[product.name],
+                bias,
+                scales if config.activations else None,
+                upcoming=records,
             )
-            if self.config.packed:
+            if config.packed:
                 multiplication.emit(asm, rows, panels, step)
             else:
                 multiplication.emit_unpacked(asm, rows, panels)
@@ -209,23 +206,34 @@ class _Forward:
         for share in self.team.split(rows):
             for rank in self.asm.range(*share, name="gate_rows"):
                 row = self._row(rank, step, slot)
+                if self.config.training and product.name == "hidden":
+                    self._keep_inputs(row, self.operands["input"].row(slot + rank))
                 for span in spans(self.v, units, interleave=batch.interleaving(self.v)):
                     equation(_Step(self, row, span))
+
+    def _keep_inputs(self, row: "_Row", x: Array) -> None:
+        for span in spans(self.v, self.cell.inputs, interleave=2):
+            self.keep(span, row.record, "input", span.load(x))
+        if row.attention is not None:
+            one = Span(self.v.fitting(1), 0)
+            self.keep(one, row.record, "attention", one.load(row.attention))
 
     def _row(self, rank: Int, step: Int, slot: Int) -> "_Row":
         cell, place = self.cell, self.batch.place(rank, step)
         recurrent = [product.name for product in cell.products[1:]]
+        y = place.array("y", self.config.target)
         return _Row(
             sums={"input": self.sums["input"].row(slot + rank)}
             | {name: self.sums[name].row(rank) for name in recurrent},
             operands={name: self.operands[name].row(rank) for name in recurrent},
             states={name: self.state_row(name, rank) for name in "hc"[: 1 + (cell.kind == "lstm")]},
-            y=place.array("y", self.config.target),
+            y=y,
+            upcoming_y=place.ahead("y", y, 1),
             attention=place.array("attention") if cell.attention else None,
             peephole=Array(Int(self.asm, self.entry("hidden", "peephole")))
             if cell.peephole
             else None,
-            record=self.record_row(rank, step),
+            record=self._records(step).row(rank) if self.config.training else None,
         )
 
     def entry(self, product: str, field: str) -> Memory:
@@ -237,12 +245,8 @@ class _Forward:
         width = self.cell.outputs if name == "h" else self.cell.units
         return Array(rank * (4 * width) + self.asm.args[name])
 
-    def record_row(self, rank: Int, step: Int) -> Array | None:
-        if not self.config.training:
-            return None
-        return Rows(self.asm.args.records, self.record.stride).row(
-            self.batch.first_slot(step) + rank
-        )
+    def _records(self, step: Int) -> Rows:
+        return Rows(self.asm.args.records, self.record.stride).after(self.batch.first_slot(step))
 
     def keep(self, span: Span, record: Array | None, field: str, value: Vec, gate: int = 0) -> None:
         if record is not None:
@@ -271,6 +275,7 @@ class _Row(NamedTuple):
     operands: dict[str, Array]
     states: dict[str, Array]
     y: Array
+    upcoming_y: Array
     attention: Array | None
     peephole: Array | None
     record: Array | None
@@ -283,7 +288,10 @@ class _Step:
         self.cell, self._kernel, self._row, self._span = kernel.cell, kernel, row, span
 
     def sums(self, product: str, gate: int = 0) -> Vec:
-        return self._span.load(self._row.sums[product].skip(gate * self.cell.units))
+        sums = self._row.sums[product].skip(gate * self.cell.units)
+        if product == "input":  # made a while ago, so the next row's may have left the cache
+            self._span.prefetch(sums.skip(self._kernel.sums[product].stride // 4))
+        return self._span.load(sums)
 
     def state(self, name: str) -> Vec:
         return self._span.load(self._row.states[name])
@@ -313,11 +321,7 @@ class _Step:
 
     def feed(self, product: str, value: Vec) -> None:
         self._kernel.store_operand(self._span, product, self._row.operands[product], value)
-        self._keep_operand(product, value)
-
-    def _keep_operand(self, product: str, value: Vec) -> None:
-        if self._row.record is not None:
-            self.keep(product, batch.rounded_operand(value, self._kernel.format))
+        self.keep(product, value)
 
     def set_cell_state(self, c: Vec) -> None:
         self._span.store(self._row.states["c"], c)
@@ -326,11 +330,9 @@ class _Step:
         kernel, span, row = self._kernel, self._span, self._row
         kernel.store_operand(span, "hidden", row.operands["hidden"], h)
         if row.record is not None:
-            h_prev = self.state("h")
-            self._keep_operand("hidden", h_prev)
-            if self.cell.kind == "gru" and self.cell.weights != F32:
-                self.keep("h_prev", h_prev)
+            self.keep("hidden", self.state("h"))
         span.store(row.states["h"], h)
+        span.prefetch(row.upcoming_y, write=True)
         if kernel.config.add_to_output:
             h = h + span.load(row.y)
         span.store(row.y, h if row.y.dtype.is_float else kernel.scaled(h, "hidden"))

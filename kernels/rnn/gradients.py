@@ -1,165 +1,120 @@
-"""The gradients that need no time loop: of the weights and the input, as GEMMs over all steps."""
+"""Weight gradients: `operands.T @ deltas`, as one GEMM over many rows and steps.
+
+Each operand is followed by a 1, which makes its bias one more weight. The backward kernel adds
+chunk after chunk to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
+"""
 
 from typing import NamedTuple
 
-from jitgen.arguments import layout
-from jitgen.assembler import Arguments, Assembler, Kernel
+from jitgen.assembler import Assembler, Kernel
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import CACHE_LINE, Operand, Tile, format_for, row_tiles
-from jitgen.kernels.matrix import Matrix, Multiplication, Rows, round_up
-from jitgen.kernels.rnn.batch import Place
+from jitgen.kernels.gemm import Operand, Tile, format_for, row_tiles
+from jitgen.kernels.matrix import Matrix, Rows
 from jitgen.kernels.rnn.cell import Cell, Product
+from jitgen.kernels.team import Share
 from jitgen.loops import Array, spans
 from jitgen.scalars import Int
 from jitgen.transpose import transposed
 from jitgen.vectors import Vectors
 
-_WEIGHT_BLOCK = 128  # slots summed in registers at a time
-INPUT_BLOCK = 48  # slots multiplied at a time
+_STAGE_FROM_STRIDE = 2048  # rows further apart than this miss the TLB and defeat the prefetchers
 
 
-class WeightArguments(NamedTuple):
-    panels: int  # a table of `Panel`
-    cursor: int  # the next of them, in a counter that the threads share
-    stop: int
-    records: int
-    deltas: int
-    slots: int
-    scratch: int
-
-
-class Panel(NamedTuple):
-    product: int  # an index into the cell's products
-    panel: int
+class TotalArguments(NamedTuple):
+    sums: int
+    partials: int
+    partial_bytes: int
     d_weight: int  # the product's rows of the parameter's gradient
     d_bias: int
+    first_panel: int
+    stop_panel: int
 
 
-class InputConfig(NamedTuple):
-    cell: Cell
-    add_to_output: bool = False
+def sums_matrix(product: Product, isa: Isa) -> Matrix:
+    return Matrix(format_for(F32, isa), product.depth + 1, product.columns)
 
 
-class InputArguments(NamedTuple):
-    dx: int
-    dx_step: int
-    dx_row: int
-    weights: int  # transposed and packed
-    records: int
-    deltas: int
-    first_slot: int
-    stop_slot: int
-    scratch: int
+def sums_offsets(cell: Cell, isa: Isa) -> list[int]:
+    """Where each product's partial sums start, and then where they all end."""
+    offsets = [0]
+    for product in cell.products:
+        offsets.append(offsets[-1] + sums_matrix(product, isa).nbytes)
+    return offsets
 
 
-def weight_matrix(product: Product, isa: Isa) -> Matrix:
-    """How a product's deltas are cut into panels."""
-    return Matrix(format_for(F32, isa), _WEIGHT_BLOCK, product.columns)
+def accumulate(
+    asm: Assembler,
+    matrix: Matrix,
+    sums: Int,
+    operands: Rows,
+    deltas: Rows,
+    count: Int,
+    panels: Share,
+    stage: Int,
+) -> None:
+    """Add `count` rows' terms to some panels. `stage` has room for one panel of the deltas."""
+    format = matrix.format
+    for panel in asm.range(*panels, name="gradient_panels"):
+        for columns in matrix.panel_columns(asm, panel):
+            source = deltas.address + panel * (format.columns * deltas.dtype.size)
+            right = deltas._replace(address=source)
+            if deltas.stride > _STAGE_FROM_STRIDE or deltas.dtype != F32:
+                right = _staged(asm, right, count, columns, Rows(stage, matrix.group_bytes))
+            out = Rows(sums + panel * matrix.panel_bytes, matrix.group_bytes)
+            for row, height in row_tiles(asm, matrix.depth, format.rows):
+                asm.comment(f"weight gradients, {height} rows x {columns} columns")
+                tile = Tile.over(asm, format, height, columns)
+                offsets = range(0, len(tile.sums[0]) * format.width, format.width)
+                left = Operand(operands.address + row * 4, range(0, 4 * height, 4), operands.stride)
+                first = out.row(row).address
+                for offset in range(0, height * out.stride, 64):
+                    asm.PREFETCHT0(first.at(offset))
+                tile.accumulate(
+                    left, Operand(right.address, offsets, right.stride), count, unroll=1
+                )
+                for index, totals in enumerate(tile.sums):
+                    for offset, total in zip(offsets, totals, strict=True):
+                        place = first.at(index * out.stride + offset)
+                        total.v.store(place, total + total.v.load(place))
 
 
-def weight_scratch_bytes(cell: Cell, isa: Isa) -> int:
-    """One block of a panel of deltas, and then the panel's sums."""
-    format = format_for(F32, isa)
-    depth = max(round_up(product.depth + 1, format.lanes) for product in cell.products)
-    return round_up((_WEIGHT_BLOCK + depth) * 4 * format.columns, CACHE_LINE)
+def _staged(asm: Assembler, source: Rows, count: Int, columns: int, stage: Rows) -> Rows:
+    asm.comment("copy a panel of the deltas, for every tile to read in sequence")
+    for row in asm.range(0, count, name="stage"):
+        values, copy = source.row(row), stage.row(row)
+        for span in spans(Vectors(asm), columns, interleave=4):
+            span.store(copy, span.load(values))
+    return stage
 
 
-def input_scratch_bytes(cell: Cell, isa: Isa) -> int:
-    return INPUT_BLOCK * cell.transposed_matrix(cell.products[0], isa).sums_stride
-
-
-def generate_weights(cell: Cell, isa: Isa) -> Kernel:
-    """`d_weight = deltas.T @ operands`, where the 1 after each operand gives `d_bias`."""
-    asm = Assembler(f"{cell.name}_weight_gradients", isa, WeightArguments, flush_subnormals=True)
-    with asm.loop("panels") as loop:
-        claimed = asm.integer(1)
-        asm.LOCK_XADD(asm.args.cursor.at(), claimed)
-        loop.exit_if(claimed >= asm.args["stop"])
-        task = Arguments(Panel, claimed * layout(Panel).size + asm.args["panels"])
-        for index in asm.switch(task.product, range(len(cell.products)), "product"):
-            product, panel = cell.products[index], task.panel
-            matrix = weight_matrix(product, isa)
-            sums = Rows(asm.args.scratch, matrix.group_bytes).after(_WEIGHT_BLOCK)
-            for vectors in matrix.panel_widths(asm, panel):
-                _sum_over_slots(asm, cell, product, panel, vectors, sums)
-            _store_transposed(asm, product, task, sums)
+def generate_total(product: Product, isa: Isa) -> Kernel:
+    asm = Assembler("total_weight_gradients", isa, TotalArguments, flush_subnormals=True)
+    v, matrix = Vectors(asm), sums_matrix(product, isa)
+    for panel in asm.range(asm.args["first_panel"], asm.args["stop_panel"], name="panels"):
+        total = Array(asm.args.sums + panel * matrix.panel_bytes)
+        for partial in asm.range(1, asm.args["partials"], name="partials"):
+            other = Array(total.address + partial * asm.args["partial_bytes"])
+            for span in spans(v, matrix.depth * matrix.format.columns):
+                span.store(total, span.load(total) + span.load(other))
+        start = panel * matrix.format.columns
+        count = (product.columns - start).at_most(matrix.format.columns)
+        _store_transposed(asm, Rows(total.address, matrix.group_bytes), product.depth, start, count)
     return asm.finish()
 
 
-def _sum_over_slots(
-    asm: Assembler, cell: Cell, product: Product, panel: Int, vectors: int, sums: Rows
-) -> None:
-    v, format = Vectors(asm), format_for(F32, asm.isa)
-    record, deltas = cell.record(), cell.deltas(asm.isa)
-    delta_type = format_for(cell.weights, asm.isa).left
-    columns = range(0, vectors * v.width, v.width)
-    for span in spans(v, (product.depth + 1) * format.columns):
-        span.store(Array(sums.address), 0)
-    for first in asm.range(0, asm.args["slots"], _WEIGHT_BLOCK, "blocks"):
-        count = (asm.args.slots - first).at_most(_WEIGHT_BLOCK)
-        asm.comment("copy a block of the deltas, for every tile to read in sequence")
-        source = Rows(asm.args.deltas, deltas.stride).row(first).address
-        source += (panel * format.columns + deltas.offsets[product.name]) * delta_type.size
-        staged = asm.args.scratch
-        with asm.repeat(count, "stage"):
-            for vector in range(vectors):
-                value = v.load(source.at(vector * v.lanes, delta_type.size), delta_type)
-                v.store(staged.at(vector * v.width), value)
-            source += deltas.stride
-            staged += sums.stride
-        operands = Rows(asm.args.records, record.stride).row(first).address
-        operands += 4 * record.offsets[product.name]
-        for row, height in row_tiles(asm, product.depth + 1, format.rows):
-            tile = Tile(asm, format, height, vectors)
-            left = Operand(operands + row * 4, range(0, 4 * height, 4), record.stride)
-            tile.accumulate(left, Operand(asm.args.scratch, columns, sums.stride), count, unroll=1)
-            out = sums.row(row).address
-            for index, totals in enumerate(tile.sums):
-                for column, total in zip(columns, totals, strict=True):
-                    place = out.at(index * sums.stride + column)
-                    v.store(place, total + v.load(place))
-
-
-def _store_transposed(asm: Assembler, product: Product, task: Arguments, sums: Rows) -> None:
-    """Write a panel's sums, which are `[depth][column]`, as rows of the gradients."""
-    v, panel_columns = Vectors(asm).fitting(4), format_for(F32, asm.isa).columns
-    start = task.panel * panel_columns
-    count = (product.columns - start).at_most(panel_columns)
-    d_bias, bias_sums = Array(task.d_bias + start * 4), sums.row(product.depth)
+def _store_transposed(asm: Assembler, sums: Rows, depth: int, start: Int, count: Int) -> None:
+    """Write `count` columns of sums as rows of the gradients, from row `start` on."""
+    v = Vectors(asm).fitting(4)
+    d_bias, bias_sums = Array(asm.args.d_bias + start * 4), sums.row(depth)
     for span in spans(v, count, tail="scalar"):
         span.store(d_bias, span.load(bias_sums))
     for column in asm.range(0, count, v.lanes, "transpose"):
         # Columns past the end land on the last one, and are written first.
         rows = [(column + ahead).at_most(count - 1) + start for ahead in range(v.lanes)]
-        targets = [Array(row * (4 * product.depth) + task["d_weight"]) for row in rows]
-        for span in spans(v, product.depth):
+        targets = [Array(row * (4 * depth) + asm.args["d_weight"]) for row in rows]
+        for span in spans(v, depth):
             source = sums.row(span.index).address + column * 4
-            square = transposed(
-                [v.load(source.at(ahead * sums.stride)) for ahead in range(v.lanes)]
-            )
-            for target, values in reversed(list(zip(targets, square, strict=True))):
+            square = [v.load(source.at(ahead * sums.stride)) for ahead in range(v.lanes)]
+            for target, values in reversed(list(zip(targets, transposed(square), strict=True))):
                 span.store(target, values)
-
-
-def generate_input(config: InputConfig, isa: Isa) -> Kernel:
-    """`dx = deltas @ weights`, each row put back at the time and batch row that it came from."""
-    cell = config.cell
-    asm = Assembler(f"{cell.name}_input_gradient", isa, InputArguments, flush_subnormals=True)
-    matrix, record = cell.transposed_matrix(cell.products[0], isa), cell.record()
-    deltas = Rows(asm.args.deltas, cell.deltas(isa).stride, matrix.format.left)
-    sums = Rows(asm.args.scratch, matrix.sums_stride)
-    for first in asm.range(asm.args["first_slot"], asm.args["stop_slot"], INPUT_BLOCK, "blocks"):
-        count = (asm.args.stop_slot - first).at_most(INPUT_BLOCK)
-        Multiplication(matrix, deltas.after(first), asm.args.weights, sums).emit(asm, count)
-        for row in asm.range(0, count, name="scatter"):
-            kept = Rows(asm.args.records, record.stride).row(first + row).address
-            place = kept.at(record.offsets["place"], 4)
-            dx = Place(asm, asm.integer(place), asm.integer(place + 8)).array("dx")
-            _copy_row(asm, sums.row(row), dx, cell.inputs, add=config.add_to_output)
-    return asm.finish()
-
-
-def _copy_row(asm: Assembler, source: Array, target: Array, count: int, *, add: bool) -> None:
-    for span in spans(Vectors(asm), count, interleave=2):
-        span.store(target, span.load(source) + span.load(target) if add else span.load(source))

@@ -14,7 +14,9 @@ Array = NDArray[Any]
 
 _BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64
-_KEPT_SCRATCH_BYTES = 2**24
+_KEPT_SCRATCH_BYTES = 2**26  # by each thread
+_KEPT_BUFFERS = 6
+_SMALL_SCRATCH_BYTES = 2**20
 
 empty: Callable[[Any, DTypeLike], Array] = np.empty
 
@@ -66,11 +68,15 @@ _spare = _Spare()
 def take_scratch(nbytes: int) -> Array:
     """At least `nbytes` of aligned, uninitialised bytes. Returning them saves page faults."""
     buffers = _spare.buffers
-    if buffers and (buffer := buffers.pop()).size >= nbytes:
-        return buffer
+    for index, buffer in enumerate(buffers):
+        if nbytes <= buffer.size <= max(4 * nbytes, _SMALL_SCRATCH_BYTES):
+            return buffers.pop(index)
     return aligned_empty(nbytes, np.uint8)
 
 
 def return_scratch(buffer: Array) -> None:
+    buffers = _spare.buffers
     if buffer.size <= _KEPT_SCRATCH_BYTES:
-        _spare.buffers.append(buffer)
+        buffers.append(buffer)
+    while len(buffers) > _KEPT_BUFFERS or sum(map(len, buffers)) > _KEPT_SCRATCH_BYTES:
+        del buffers[0]

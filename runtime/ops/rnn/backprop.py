@@ -1,6 +1,7 @@
 """Running the backward kernels over a stack, from its last layer to its first."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +9,19 @@ import numpy as np
 from jitgen.kernels.rnn import backward, gradients
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
 from jitgen.kernels.rnn.cell import Cell
-from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
 from jitgen.runtime.ops.reduce import api as reduce
 from jitgen.runtime.ops.rnn.rows import RowOrder
-from jitgen.runtime.ops.rnn.schedule import SLICE_COST, THREAD_COST, make_schedule, waves
+from jitgen.runtime.ops.rnn.schedule import MOST_PARTIALS, Schedule, backward_schedule, waves
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
-from jitgen.runtime.ops.rnn.sweep import sequence_arguments
+from jitgen.runtime.ops.rnn.sweep import Crew, sequence_arguments
 from jitgen.runtime.ops.rnn.weights import Weights
+
+_THREADED_TOTAL_BYTES = 2**18
 
 
 def by_direction(spec: Spec, sequence: Array) -> list[Array]:
@@ -31,9 +35,42 @@ def by_direction(spec: Spec, sequence: Array) -> list[Array]:
 class _Sweep(NamedTuple):
     layer: int
     direction: int
-    cell: Cell
     records: int
-    deltas: int
+    dy: Array
+    dx: Array | None
+    add_to_dx: bool
+    d_attention: Array | None
+
+
+class _Plan(NamedTuple):
+    function: Function
+    schedule: Schedule
+    scratch_bytes: int  # of one group
+    sums_offsets: list[int]
+    carry_offsets: dict[str, int]
+    carry_length: int
+    record_bytes: int
+    totals: list[tuple[Function, int]]  # for each product, with its number of panels
+
+
+@cache.planned
+def _plan(cell: Cell, target: Target, steps: int, rows: int, thread_count: int) -> _Plan:
+    schedule = backward_schedule(cell, target.isa, steps, rows, thread_count)
+    return _Plan(
+        cache.load(backward.generate, BackwardConfig(cell, schedule.members > 1), target),
+        schedule,
+        backward.scratch_bytes(cell, target.isa, schedule.chunk_slots, schedule.members),
+        gradients.sums_offsets(cell, target.isa),
+        *backward.carry_offsets(cell),
+        cell.record().stride,
+        [
+            (
+                cache.load(gradients.generate_total, p, target),
+                gradients.sums_matrix(p, target.isa).panels,
+            )
+            for p in cell.products
+        ],
+    )
 
 
 class Backprop:
@@ -50,128 +87,111 @@ class Backprop:
         self, records: Sequence[int], dy: Array, dx: Array | None, d_attention: Array | None
     ) -> None:
         spec, order = self._spec, self._order
-        deltas = arrays.take_scratch(order.slots * spec.cell.deltas(self._target.isa).stride + 64)
         for layer in reversed(range(spec.layers)):
-            cell, separate = spec.cell_of(layer), layer > 0 and not spec.mix_directions
-            shape = order.steps, order.rows, cell.inputs * (spec.directions if separate else 1)
-            below = arrays.aligned_empty(shape, np.float32) if layer else dx
+            separate = layer > 0 and not spec.mix_directions
+            width = spec.cell_of(layer).inputs * (spec.directions if separate else 1)
+            below = arrays.aligned_empty((order.steps, order.rows, width), "f4") if layer else dx
             for direction, d_output in enumerate(by_direction(spec, dy)):
-                start = records[layer * spec.directions + direction]
-                sweep = _Sweep(layer, direction, cell, start, address(deltas))
-                self._time_loop(sweep, d_output, d_attention)
-                self._weight_gradients(sweep)
-                if below is not None:
-                    part = by_direction(spec, below)[direction] if separate else below
-                    self._input_gradient(sweep, part, add=direction > 0 and not separate)
+                sweep = _Sweep(
+                    layer,
+                    direction,
+                    records[layer * spec.directions + direction],
+                    d_output,
+                    by_direction(spec, below)[direction]
+                    if separate and below is not None
+                    else below,
+                    add_to_dx=direction > 0 and not separate,
+                    d_attention=None if d_attention is None else np.zeros_like(d_attention),
+                )
+                self._sweep(sweep)
+                if d_attention is not None:
+                    d_attention += sweep.d_attention
             if below is not None:
                 dy = below
-        arrays.return_scratch(deltas)
 
-    def _threads_for(self, cost: int) -> int:
-        return max(1, min(threads.usable(), cost // THREAD_COST))
-
-    def _time_loop(self, sweep: _Sweep, dy: Array, d_attention: Array | None) -> None:
-        layer, direction, cell = sweep[:3]
-        order, target = self._order, self._target
-        schedule = make_schedule(cell, target.isa, order.steps, order.rows, 1, threads.usable())
-        function = cache.load(backward.generate, BackwardConfig(cell, schedule.members > 1))
-        packed = [self._weights.transposed(target, layer, direction, p) for p in cell.products[1:]]
-        peephole = self._weights.peephole(layer, direction)
-        own_attention = None if d_attention is None else np.zeros_like(d_attention)
-        boards = arrays.aligned_empty(
-            (schedule.at_once, schedule.members * BOARD_BYTES_PER_MEMBER), np.uint8
-        )
-        offsets, length = backward.carry_offsets(cell)
-        carries = arrays.aligned_empty((order.rows, length), np.float32)
+    def _sweep(self, sweep: _Sweep) -> None:
+        cell, order = self._spec.cell_of(sweep.layer), self._order
+        plan = _plan(cell, self._target, order.steps, order.rows, threads.usable())
+        carries = arrays.aligned_empty((order.rows, plan.carry_length), np.float32)
         carries.fill(0)
-        index = layer * self._spec.directions + direction
-        carried = [
-            (state[index], carries[:, offsets[name] :][:, : state.shape[-1]])
-            for name, state in zip("hc", self._d_states, strict=False)
-        ]
-        for d_state, carry in carried:
-            carry[...] = d_state
-        record_bytes, delta_bytes = cell.record().stride, cell.deltas(target.isa).stride
 
-        def arguments(rows: range, first_step: int, board: Array) -> BackwardArguments:
+        def carried(name: str, width: int) -> Array:
+            return carries[:, plan.carry_offsets[name] :][:, :width]
+
+        index = sweep.layer * self._spec.directions + sweep.direction
+        d_states = {name: states[index] for name, states in zip("hc", self._d_states)}
+        for name, d_state in d_states.items():
+            carried(name, d_state.shape[-1])[...] = d_state
+        groups = order.groups(plan.schedule.groups, plan.schedule.group_rows)
+        partials = min(len(groups), MOST_PARTIALS)
+        sums = arrays.take_scratch(partials * plan.sums_offsets[-1])
+        sums[: partials * plan.sums_offsets[-1]] = 0
+        self._time_loop(plan, sweep, groups, carries, address(sums))
+        self._total(plan, sweep, address(sums), partials)
+        arrays.return_scratch(sums)
+        for name, d_state in d_states.items():
+            d_state[...] = carried(name, d_state.shape[-1])
+        if cell.peephole:
+            d_peephole = self._params["weight_ch" + suffix(sweep.layer, sweep.direction)]
+            reduce.sum(carried("peephole", len(d_peephole)), axis=0, out=d_peephole)
+
+    def _time_loop(
+        self, plan: _Plan, sweep: _Sweep, groups: list[range], carries: Array, sums: int
+    ) -> None:
+        order, schedule, (layer, direction) = self._order, plan.schedule, sweep[:2]
+        products = self._spec.cell_of(layer).products[sweep.dx is None :]
+        packed = {
+            p.name: self._weights.transposed(self._target, layer, direction, p) for p in products
+        }
+        peephole = self._weights.peephole(layer, direction)
+
+        def arguments(group: int, first_step: int, scratch: int) -> BackwardArguments:
+            rows = groups[group]
             return BackwardArguments(
-                *sequence_arguments(dy),
-                *sequence_arguments(own_attention),
+                *sequence_arguments(sweep.dy),
+                *sequence_arguments(sweep.dx),
+                *sequence_arguments(sweep.d_attention),
                 carries=address(carries) + rows.start * carries.strides[0],
-                records=sweep.records + rows.start * record_bytes,
-                deltas=sweep.deltas + rows.start * delta_bytes,
+                records=sweep.records + rows.start * plan.record_bytes,
                 slot_table=address(self._slot_table),
-                hidden_weights=address(packed[0]),
-                second_weights=address(packed[-1]),
+                sums=sums + group % MOST_PARTIALS * plan.sums_offsets[-1],
+                add_to_dx=sweep.add_to_dx,
+                input_weights=address(packed[products[0].name]),
+                hidden_weights=address(packed["hidden"]),
+                second_weights=address(packed[products[-1].name]),
                 peephole=0 if peephole is None else address(peephole),
                 row_table=order.entry(rows.start),
                 rows=len(rows),
                 steps=order.steps,
                 first_step=first_step,
-                stop_step=min(first_step + schedule.slice_steps, order.steps),
+                stop_step=min(first_step + schedule.slice_steps, order.length(rows.start)),
                 reverse=self._spec.runs_backward(direction),
-                board=address(board),
+                scratch=scratch,
+                chunk_slots=schedule.chunk_slots,
                 members=schedule.members,
                 yield_function=YIELD_FUNCTION,
             )
 
-        for wave in waves(order.groups(schedule.groups, schedule.group_rows), schedule.at_once):
-            for step in reversed(range(0, order.length(wave[0].start), schedule.slice_steps)):
-                boards.fill(0)
-                groups = [arguments(rows, step, board) for rows, board in zip(wave, boards)]
-                members = range(schedule.members)
-                threads.run(function, [function.pack(*g[:-1], m) for g in groups for m in members])
+        crew = Crew(plan.function, schedule, plan.scratch_bytes)
+        for wave in waves(range(len(groups)), schedule.at_once):
+            for step in reversed(
+                range(0, order.length(groups[wave[0]].start), schedule.slice_steps)
+            ):
+                crew.run([arguments(group, step, start) for group, start in zip(wave, crew.starts)])
+        crew.release()
 
-        for d_state, carry in carried:
-            d_state[...] = carry
-        if d_attention is not None:
-            d_attention += own_attention
-        if cell.peephole:
-            by_row = carries[:, offsets["peephole"] :][:, : 3 * cell.units]
-            reduce.sum(by_row, axis=0, out=self._params["weight_ch" + suffix(layer, direction)])
-
-    def _weight_gradients(self, sweep: _Sweep) -> None:
-        cell, ending, slots = sweep.cell, suffix(sweep.layer, sweep.direction), self._order.slots
-        isa, function = self._target.isa, cache.load(gradients.generate_weights, sweep.cell)
-        parts = self._threads_for(slots * cell.step_macs)
-        scratch_bytes = gradients.weight_scratch_bytes(cell, isa)
-        scratch = arrays.take_scratch(parts * scratch_bytes)
-        unwanted_bias = arrays.empty(max(p.columns for p in cell.products), np.float32)
-        panels, outputs = [], []
-        for index, product in enumerate(cell.products):
+    def _total(self, plan: _Plan, sweep: _Sweep, sums: int, partials: int) -> None:
+        cell, ending = self._spec.cell_of(sweep.layer), suffix(sweep.layer, sweep.direction)
+        partial_bytes = plan.sums_offsets[-1]
+        parts = threads.usable() if partials * partial_bytes >= _THREADED_TOTAL_BYTES else 1
+        for product, offset, (function, panels) in zip(
+            cell.products, plan.sums_offsets, plan.totals
+        ):
             d_weight = self._params[f"weight_{product.parameter}{ending}"][product.first :]
             d_bias = self._params.get(f"bias_{product.parameter}{ending}")
-            d_bias = unwanted_bias if d_bias is None else d_bias[product.first :]
-            outputs += [address(d_weight), address(d_bias)]
-            matrix = gradients.weight_matrix(product, isa)
-            panels += [(index, panel) for panel in range(matrix.panels)]
-        products = cell.products
-        panels.sort(key=lambda item: -products[item[0]].depth)  # so that the threads end together
-        table = np.array([(i, panel, *outputs[2 * i : 2 * i + 2]) for i, panel in panels], np.int64)
-        panel_cost = slots * max(p.depth for p in products) * matrix.format.columns
-        for wave in waves(range(len(panels)), parts * max(1, SLICE_COST // panel_cost)):
-            cursor = np.array([wave[0]], np.int64)
-            shared = address(table), address(cursor), wave[-1] + 1, sweep.records, sweep.deltas
-            starts = [address(scratch) + part * scratch_bytes for part in range(parts)]
-            threads.run(function, [function.pack(*shared, slots, start) for start in starts])
-        arrays.return_scratch(scratch)
-
-    def _input_gradient(self, sweep: _Sweep, dx: Array, *, add: bool) -> None:
-        cell, slots, product = sweep.cell, self._order.slots, sweep.cell.products[0]
-        function = cache.load(gradients.generate_input, gradients.InputConfig(cell, add))
-        packed = self._weights.transposed(self._target, sweep.layer, sweep.direction, product)
-        slot_cost = product.columns * max(product.depth, 16)
-        parts = self._threads_for(slots * slot_cost)
-        share = max(1, min(-(-slots // parts), SLICE_COST // slot_cost))
-        scratch_bytes = gradients.input_scratch_bytes(cell, self._target.isa)
-        scratch = arrays.take_scratch(parts * scratch_bytes)
-        shared = *sequence_arguments(dx), address(packed), sweep.records, sweep.deltas
-        for wave in waves(range(0, slots, share), parts):
-            tasks = [
-                function.pack(
-                    *shared, first, min(first + share, slots), address(scratch) + i * scratch_bytes
-                )
-                for i, first in enumerate(wave)
-            ]
-            threads.run(function, tasks)
-        arrays.return_scratch(scratch)
+            d_bias = (
+                arrays.empty(product.columns, "f4") if d_bias is None else d_bias[product.first :]
+            )
+            shared = sums + offset, partials, partial_bytes, address(d_weight), address(d_bias)
+            bounds = [panels * part // parts for part in range(parts + 1)]
+            threads.run(function, [function.pack(*shared, *share) for share in pairwise(bounds)])

@@ -12,11 +12,18 @@ T = TypeVar("T")
 # Costs are in multiply-adds, of which a core does some 50,000 a microsecond.
 _GATE_COST = 25  # of one activation
 _LEAST_ROWS_COST = 2.5  # reading the weights takes as long as multiplying this many rows
-THREAD_COST = 200_000  # the least that pays for one more thread
+_THREAD_COST = 200_000  # the least that pays for one more thread
 _MEMBER_STEP_COST = 60_000  # the least of each step that pays for a team member's waiting
-SLICE_COST = 2_000_000_000  # between returns to Python, under SSE4.1 too
+_SLICE_COST = 2_000_000_000  # between returns to Python, under SSE4.1 too
 
 _L1_BYTES = 2**15
+_FEW_ROWS = 16  # fewer cannot hide the reading of weights from the L2 cache
+_MANY_ROWS = 144
+_LIGHT_GRADIENT_BYTES = 2**19  # of weights whose gradients each group can afford to hold
+_GRADIENT_SLOTS = 128  # summed in registers at a time
+
+# Each group of rows sums its own weight gradients; beyond this many, they take turns.
+MOST_PARTIALS = 8
 
 
 class Schedule(NamedTuple):
@@ -28,42 +35,71 @@ class Schedule(NamedTuple):
     slice_steps: int
 
 
-def step_cost(cell: Cell, rows: int) -> float:
-    return (
-        cell.step_macs * max(rows, _LEAST_ROWS_COST) + _GATE_COST * rows * cell.gates * cell.units
-    )
-
-
-def make_schedule(
+def forward_schedule(
     cell: Cell, isa: Isa, steps: int, rows: int, sweeps: int, threads: int
 ) -> Schedule:
     """For `sweeps` independent sweeps of the same shape."""
     from_input, *recurrent = (cell.matrix(product, isa) for product in cell.products)
-    l2_bytes, tile_rows = cpu.l2_bytes(), from_input.format.rows
-    weight_bytes = sum(matrix.nbytes for matrix in (from_input, *recurrent))
-    threads = max(1, min(threads, int(sweeps * steps * step_cost(cell, rows) // THREAD_COST)))
+    l2_bytes, recurrent_bytes = cpu.l2_bytes(), sum(matrix.nbytes for matrix in recurrent)
+    weight_bytes = from_input.nbytes + recurrent_bytes
+    threads = _worthwhile(threads, sweeps * steps * _step_cost(cell, rows))
 
     # Sharing out columns leaves each core a part of the weights; sharing out rows needs no waiting.
-    members = 1
-    if weight_bytes > l2_bytes * 3 // 4 or sweeps * rows < threads * tile_rows:
-        worth = int(step_cost(cell, rows) // _MEMBER_STEP_COST)
-        members = max(1, min(threads // sweeps, worth, recurrent[0].panels))
+    rows_each = sweeps * rows // threads
+    light = weight_bytes <= l2_bytes // 2
+    enough = 4 if light else _FEW_ROWS if recurrent_bytes <= l2_bytes else _MANY_ROWS // 2
+    members = 1 if rows_each >= enough else _members(cell, isa, rows, threads // sweeps)
     at_once = threads // members
 
-    # Light weights stay in the cache, so the rows' own buffers should too. Heavy ones are streamed,
-    # and should meet as many rows as fit beside a panel.
-    slot_bytes = from_input.left_stride + from_input.sums_stride
-    if weight_bytes <= l2_bytes // 2:
-        most_rows = max(4 * tile_rows, _L1_BYTES // (3 * slot_bytes))
-    else:
-        widest = max(matrix.left_stride for matrix in (from_input, *recurrent))
-        most_rows = max(4 * tile_rows, min(144, l2_bytes // 2 // widest))
+    # Heavy weights are streamed, and should meet as many rows as fit beside a panel.
+    widest = max(matrix.left_stride for matrix in (from_input, *recurrent))
+    most_rows = max(2 * _FEW_ROWS, min(_MANY_ROWS, l2_bytes // 2 // widest))
+    if light:
+        most_rows = max(48, _L1_BYTES // (from_input.left_stride + from_input.sums_stride))
     per_sweep = -(-at_once // sweeps)
     groups = min(rows, -(-rows // (most_rows * per_sweep)) * per_sweep)
     group_rows = -(-rows // groups)
-    chunk_slots = max(1, min(steps, most_rows // group_rows)) * group_rows
-    slice_steps = max(1, int(SLICE_COST * members // step_cost(cell, group_rows)))
+
+    # A long chunk reads the input weights less often, but crowds the others out of the cache.
+    slots = most_rows if light or weight_bytes > 2 * l2_bytes else 24
+    chunk_slots = max(1, min(steps, slots // group_rows)) * group_rows
+    slice_steps = _slice_steps(_step_cost(cell, group_rows) / members)
     return Schedule(groups, chunk_slots, members, at_once, chunk_slots, slice_steps)
+
+
+def backward_schedule(cell: Cell, isa: Isa, steps: int, rows: int, threads: int) -> Schedule:
+    """Groups, chunks and slices order the weight gradients' sums, so `threads` must not move them."""
+    light = 4 * cell.step_macs <= _LIGHT_GRADIENT_BYTES
+    groups = -(-rows // (2 * _FEW_ROWS if light else _MANY_ROWS))
+    if light and rows >= _FEW_ROWS:
+        groups += groups % 2
+    group_rows = -(-rows // groups)
+    chunk_steps = max(1, _GRADIENT_SLOTS * (1 if light else 2) // group_rows)
+    chunk_slots = min(steps, chunk_steps) * group_rows
+    threads = _worthwhile(threads, 2 * steps * _step_cost(cell, rows))
+    at_once = min(threads, groups, MOST_PARTIALS) if light else 1
+    members = _members(cell, isa, group_rows, threads // at_once)
+    slice_steps = _slice_steps(2 * _step_cost(cell, group_rows))
+    slice_steps -= slice_steps % chunk_steps if slice_steps > chunk_steps else 0
+    return Schedule(groups, chunk_slots, members, at_once, chunk_slots, slice_steps)
+
+
+def _step_cost(cell: Cell, rows: int) -> float:
+    gates = _GATE_COST * rows * cell.gates * cell.units
+    return cell.step_macs * max(rows, _LEAST_ROWS_COST) + gates
+
+
+def _worthwhile(threads: int, cost: float) -> int:
+    return max(1, min(threads, int(cost // _THREAD_COST)))
+
+
+def _members(cell: Cell, isa: Isa, rows: int, threads: int) -> int:
+    worth = int(_step_cost(cell, rows) // _MEMBER_STEP_COST)
+    return max(1, min(threads, worth, cell.matrix(cell.products[1], isa).panels))
+
+
+def _slice_steps(step_cost: float) -> int:
+    return max(1, int(_SLICE_COST // step_cost))
 
 
 def waves(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:

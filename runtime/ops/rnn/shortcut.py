@@ -54,7 +54,8 @@ class Shortcut:
         self._scratch_bytes = max(plan.scratch_bytes for plan in plans)
         self._spare: list[tuple[Array, int, memoryview]] = []
         self._layers = []
-        for index, (plan, table) in enumerate(zip(plans, weights.tables(dispatch.target()))):
+        tables = weights.tables(dispatch.target(), weights.worth_packing(self._order.slots))
+        for index, (plan, table) in enumerate(zip(plans, tables)):
             function, schedule, _ = plan
             shared = ForwardArguments(
                 *[0] * 9,
@@ -87,8 +88,10 @@ class Shortcut:
         if not (plain and short and inputs.dense_rows(x, F32) is x):
             return None
         shape = dispatch.target(), layout.steps, layout.rows, 1, threads.usable()
+        packed = weights.worth_packing(layout.steps * layout.rows)
+        config = ForwardConfig(spec.cell, activations=spec.activations, packed=packed)
         plans = [
-            sweep.plan(ForwardConfig(spec.cell_of(layer), activations=spec.activations), *shape)
+            sweep.plan(config._replace(cell=spec.cell_of(layer)), *shape)
             for layer in range(spec.layers)
         ]
         for _, schedule, scratch_bytes in plans:

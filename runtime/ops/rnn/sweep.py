@@ -12,7 +12,7 @@ from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
 from jitgen.runtime.ops.rnn.rows import RowOrder
-from jitgen.runtime.ops.rnn.schedule import Schedule, make_schedule, waves
+from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, waves
 
 
 class Sweep(NamedTuple):
@@ -36,12 +36,32 @@ class Plan(NamedTuple):
 def plan(
     config: ForwardConfig, target: Target, steps: int, rows: int, sweeps: int, thread_count: int
 ) -> Plan:
-    schedule = make_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
+    schedule = forward_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
     function = cache.load(forward.generate, config._replace(team=schedule.members > 1), target)
     size = forward.scratch_bytes(
         config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
     )
     return Plan(function, schedule, size)
+
+
+class Crew:
+    """The threads and scratch of the groups that run at once."""
+
+    def __init__(self, function: Function, schedule: Schedule, scratch_bytes: int) -> None:
+        self._function, self._members = function, schedule.members
+        self._scratch = arrays.take_scratch(schedule.at_once * scratch_bytes)
+        self._offsets = range(0, schedule.at_once * scratch_bytes, scratch_bytes)
+        self.starts = [address(self._scratch) + offset for offset in self._offsets]
+
+    def run(self, groups: Sequence[tuple[int, ...]]) -> None:
+        """Give each group's arguments, whose last is `member`, to a team."""
+        pack, members = self._function.pack, range(self._members)
+        for offset in self._offsets if len(members) > 1 else ():
+            self._scratch[offset : offset + len(members) * BOARD_BYTES_PER_MEMBER] = 0
+        threads.run(self._function, [pack(*group[:-1], m) for group in groups for m in members])
+
+    def release(self) -> None:
+        arrays.return_scratch(self._scratch)
 
 
 def sequence_arguments(sequence: Array | None) -> tuple[int, ...]:
@@ -62,7 +82,6 @@ def run(
     )
     slot_table = order.slot_table() if config.training else None
     record_bytes = config.cell.record().stride if config.training else 0
-    board_bytes = schedule.members * BOARD_BYTES_PER_MEMBER
 
     def arguments(sweep: Sweep, rows: range, first_step: int, scratch: int) -> ForwardArguments:
         h, c = sweep.states[0], sweep.states[-1]
@@ -89,15 +108,9 @@ def run(
             yield_function=YIELD_FUNCTION,
         )
 
-    scratch = arrays.take_scratch(schedule.at_once * scratch_bytes)
+    crew = Crew(function, schedule, scratch_bytes)
     groups = order.groups(schedule.groups, schedule.group_rows)
     for wave in waves([(sweep, rows) for rows in groups for sweep in sweeps], schedule.at_once):
-        for first_step in range(0, order.length(wave[0][1].start), schedule.slice_steps):
-            tasks = []
-            for place, (sweep, rows) in enumerate(wave):
-                start = place * scratch_bytes
-                scratch[start : start + board_bytes] = 0
-                shared = arguments(sweep, rows, first_step, address(scratch) + start)
-                tasks += [function.pack(*shared[:-1], member) for member in range(schedule.members)]
-            threads.run(function, tasks)
-    arrays.return_scratch(scratch)
+        for step in range(0, order.length(wave[0][1].start), schedule.slice_steps):
+            crew.run([arguments(*work, step, start) for work, start in zip(wave, crew.starts)])
+    crew.release()

@@ -19,6 +19,7 @@ from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, suffix
 _THREADED_PACK_BYTES = 2**18
 # Packing costs about as much as this many rows' products.
 _UNPACKED_SLOTS = 6
+_UNPACKED_MACS = 2**20  # and, however small the weights, as much as these
 _pack_entry = layout(ProductEntry).pack
 
 
@@ -42,7 +43,10 @@ class Weights:
         self._transposed: dict[tuple[Target, int, int, str], Array] = {}
 
     def worth_packing(self, slots: int) -> bool:
-        return self._reused or slots > _UNPACKED_SLOTS or self.spec.cell.weights != F32
+        cell = self.spec.cell
+        if self._reused or cell.weights != F32:
+            return True
+        return slots > _UNPACKED_SLOTS and slots * cell.step_macs > _UNPACKED_MACS
 
     def tables(self, target: Target, packed: bool = True) -> list[Table]:
         """One for each layer and direction, in the order of the states."""
@@ -92,14 +96,16 @@ class Weights:
                 column_scales = _padded(steps, product.columns)
             if packed:
                 weights = _pack(cell.matrix(product, target.isa), weights, target, True)
-            pointed = weights, _padded(bias, product.columns), column_scales, peephole
+            in_place = not packed and isinstance(bias, np.ndarray)
+            biases = _plain(bias, NUMPY_TYPES[F32]) if in_place else _padded(bias, product.columns)
+            pointed = weights, biases, column_scales, peephole
             entries += _pack_entry(*(0 if a is None else address(a) for a in pointed), scale, shift)
             owners += [array for array in pointed if array is not None]
         table = np.frombuffer(entries, np.uint8)
         return Table(address(table), [table, *owners])
 
 
-def _plain(values: Array, dtype: np.dtype[np.generic]) -> Array:
+def _plain(values: Array | float, dtype: np.dtype[np.generic]) -> Array:
     return np.ascontiguousarray(values, dtype)
 
 
