@@ -54,6 +54,19 @@ def test_generators_know_no_arrays_and_run_nothing(layer):
     assert [pair for pair in imports_of(layer) if pair[1].split(".")[0] in banned] == []
 
 
+def test_float32_calls_do_not_wait_for_ml_dtypes():
+    source = """
+        import sys
+        import numpy as np
+        import jitgen
+
+        x = np.ones((3, 3, 3), np.float32)
+        jitgen.sum(x), jitgen.conv_transpose(x, x), jitgen.GRU(3, 3)(x)
+        print("ml_dtypes" in sys.modules, jitgen.sum(x, out_dtype="bfloat16").dtype)
+    """
+    assert run_python(source) == "False bfloat16"
+
+
 def test_importing_is_lazy_and_no_public_name_needs_an_extra():
     source = """
         import sys

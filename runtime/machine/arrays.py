@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jitgen.dtypes import BF16, DType
 from jitgen.runtime.machine.native import ffi
 
 Array = NDArray[Any]
@@ -19,6 +20,24 @@ _KEPT_BUFFERS = 6
 _SMALL_SCRATCH_BYTES = 2**20
 
 empty: Callable[[Any, DTypeLike], Array] = np.empty
+
+
+def understood_dtype(value: Any) -> np.dtype[Any]:
+    """`np.dtype`, knowing "bfloat16" too. ml_dtypes is slow to import, so it waits till then."""
+    if isinstance(value, str) and value == BF16.numpy_name:
+        import ml_dtypes
+
+        value = ml_dtypes.bfloat16
+    dtype: np.dtype[Any] = np.dtype(value)
+    return dtype
+
+
+class _NumpyTypes(dict[DType, np.dtype[Any]]):
+    def __missing__(self, dtype: DType) -> np.dtype[Any]:
+        return self.setdefault(dtype, understood_dtype(dtype.numpy_name))
+
+
+NUMPY_TYPES = _NumpyTypes()
 
 
 def _documented_address(array: Array) -> int:

@@ -3,11 +3,10 @@
 import operator
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.arrays import Array, understood_dtype
 from jitgen.runtime.ops.reduce.recipe import NumpyType, element_type
 
 Shape = tuple[int, ...]
@@ -57,7 +56,7 @@ def as_flag(keepdims: Any) -> bool:
 
 def as_dtype(dtype: DTypeLike, argument: str) -> NumpyType:
     try:
-        understood = np.dtype(dtype)
+        understood = understood_dtype(dtype)
     except TypeError:
         raise TypeError(
             f"{argument} must be a NumPy dtype such as float32; got {dtype!r}"

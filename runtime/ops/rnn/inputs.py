@@ -51,7 +51,7 @@ def real_array(name: str, value: Any) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if array.dtype.kind not in "fiub" and array.dtype != NUMPY_TYPES[BF16]:
+    if array.dtype.kind not in "fiub" and array.dtype.name != BF16.numpy_name:
         raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
     return array
 

@@ -6,22 +6,16 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
 from jitgen.kernels.rnn.cell import Cell
+from jitgen.runtime.machine import arrays
 
 MAX_WIDTH = 2**16  # keeps every offset within a panel in an instruction's 32 bits
 MAX_LAYERS = 1024
 
-NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
-    F32: np.dtype(np.float32),
-    BF16: np.dtype(ml_dtypes.bfloat16),
-    F16: np.dtype(np.float16),
-    S8: np.dtype(np.int8),
-    U8: np.dtype(np.uint8),
-}
+NUMPY_TYPES = arrays.NUMPY_TYPES
 
 
 class Spec(NamedTuple):
@@ -153,7 +147,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
 
 def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:
     try:
-        text = np.dtype(value).name
+        text = arrays.understood_dtype(value).name
     except (TypeError, ValueError):
         text = repr(value)
     names = [dtype.numpy_name for dtype in allowed]
