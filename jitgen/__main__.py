@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jitgen
 from jitgen.abi import ABIS, HOST_ABI, use_abi
@@ -89,7 +89,7 @@ def _add_dump_arguments(parser: argparse.ArgumentParser, options: Sequence[Optio
     add = parser.add_argument_group("the kernel's configuration").add_argument
     for option in options:
         flag, default = "--" + option.name.replace("_", "-"), option.default
-        common = {"dest": f"option_{option.name}", "default": default}
+        common: dict[str, Any] = {"dest": f"option_{option.name}", "default": default}
         text = f"{option.help} (default: {default})" if default != "" else option.help
         if isinstance(default, bool):
             add(flag, action=argparse.BooleanOptionalAction, help=option.help, **common)

@@ -29,7 +29,7 @@ class DType(NamedTuple):
         """The bytes of one element. Integers wrap."""
         if self.is_float:
             return struct.pack({"f16": "<e", "f32": "<f", "f64": "<d"}[self.name], value)
-        return (int(value) % 256**self.size).to_bytes(self.size, "little")
+        return (int(value) % (1 << 8 * self.size)).to_bytes(self.size, "little")
 
 
 F64 = DType("f64", "f", 8, "float64")

@@ -24,7 +24,7 @@ class Span(NamedTuple):
     """One vector's worth of elements, at the same place in any array."""
 
     v: Vectors
-    index: Integer
+    index: Integer  # type: ignore[assignment]
     ahead: int = 0  # elements after the index
 
     def place(self, array: Array) -> Memory:

@@ -42,7 +42,7 @@ class Memory(NamedTuple):
 
     base: Register | Label
     displacement: int = 0
-    index: Register | None = None
+    index: Register | None = None  # type: ignore[assignment]
     scale: int = 1
     size: int = 0  # bytes accessed (of one element if broadcast); 0 leaves it to the instruction
     broadcast: bool = False  # EVEX embedded broadcast

@@ -305,7 +305,8 @@ class Vectors:
             pairs = zip(
                 self.halves(a), self.halves(*others) if others else (None, None), strict=True
             )
-            self.join(*(half.op(name, x, y, *immediates) for x, y in pairs), into=result)
+            low, high = (half.op(name, x, y, *immediates) for x, y in pairs)
+            self.join(low, high, into=result)
         else:
             self.asm.emit("V" + name, result, a.register, *others, *immediates)
         return result

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from jitgen.allocator import TOUCH
 from jitgen.assembler import Assembler, Kernel
 from jitgen.isa import SSE41
-from jitgen.operands import RAX, RBX, RCX, RDX
-from jitgen.scalars import Int
+from jitgen.operands import RAX, RBX, RCX, RDX, Register
+from jitgen.scalars import Int, Source
 
 
 class QueryArguments(NamedTuple):
@@ -18,7 +18,7 @@ class QueryArguments(NamedTuple):
 def generate(instruction: str) -> Kernel:
     """A stub around "CPUID" or "XGETBV"."""
     asm = Assembler(instruction.lower(), SSE41, QueryArguments)
-    starts = {RAX: asm.args["eax"], RBX: 0, RCX: asm.args["ecx"], RDX: 0}
+    starts: dict[Register, Source] = {RAX: asm.args["eax"], RBX: 0, RCX: asm.args["ecx"], RDX: 0}
     registers = [Int(asm, start, pinned=register) for register, start in starts.items()]
     asm.emit(instruction)
     asm.emit(TOUCH, *registers)

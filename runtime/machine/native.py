@@ -29,7 +29,7 @@ class Function:
 
     def __init__(self, kernel: Kernel, *, emulate: bool = False) -> None:
         self.program, self.emulated = kernel.program, emulate
-        self.pack = layout(kernel.arguments).pack
+        self.pack = layout(kernel.arguments).pack  # type: ignore[arg-type]
         self._pages = ExecutablePages(kernel.program.code)
         self.address = self._pages.address
         inspection.mapped(kernel.program, self._pages)

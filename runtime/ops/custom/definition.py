@@ -39,6 +39,9 @@ class Definition(ABC):
         return self._generate(self._body(options), level).program.asm
 
     @abstractmethod
+    def __call__(self, *values: Any, **options: Any) -> Any: ...
+
+    @abstractmethod
     def _generate(self, body: Body, isa: Isa) -> Kernel: ...
 
     def _body(self, given: Mapping[str, Any]) -> Body:

@@ -109,7 +109,7 @@ class Elementwise(Definition):
             raise ValueError(f"the inputs must broadcast together; got {found}") from None
 
     def _checked_out(self, out: object, shape: tuple[int, ...]) -> list[Array]:
-        results = list(out) if isinstance(out, tuple) else [out]
+        results: list[Any] = list(out) if isinstance(out, tuple) else [out]
         if len(results) != self._outputs:
             raise ValueError(f"out must be {self._outputs} array(s); got {len(results)}")
         for position, result in enumerate(results):
