@@ -3,8 +3,8 @@
 Along an axis, output `position * stride + phase` takes only the taps of its phase, and each of
 them reads input `position + shift`. So every phase is a small convolution of stride 1.
 
-The kernel's arguments are a `Call`, a `Geometry`, an `Axis` for the batch and for each spatial
-axis, and then an `Operand` for each binary post-op. Steps and offsets are in bytes.
+The kernel's arguments are a `Call`, a `Geometry`, two `Sweep`s, an `Axis` for the batch and for each
+spatial axis, and then an `Operand` for each binary post-op. Steps and offsets are in bytes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from jitgen.operands import Memory
 from jitgen.scalars import Int, Source
 
 ENTRY_BYTES = 16  # of a list of pixels or taps: two addresses or offsets
+SHARE_BYTES = 128  # apart, so that threads do not write one pair of cache lines
 
 
 class Call(NamedTuple):
@@ -25,12 +26,19 @@ class Call(NamedTuple):
     bias: int
     scales: int
     scratch: int  # this thread's own
-    next_item: int  # the address of a counter that the threads share
-    stop: int  # an item is one section of one block
+    shares: int  # the address of a `Share` for each thread
+    threads: int
+    member: int  # which share this thread starts with
+
+
+class Share(NamedTuple):
+    """A range of items, each of which is one section of one block. Any thread may take the next."""
+
+    next: int
+    stop: int
 
 
 class Geometry(NamedTuple):
-    claim: int  # items that a thread takes at once
     section_bytes: int  # of packed weights
     source_channel_step: int
     target_channel_step: int
@@ -40,6 +48,23 @@ class Geometry(NamedTuple):
     strip: int
     pixels: int
     taps: int
+    chunks: int
+
+
+class Sweep(NamedTuple):
+    """Nested loops over the memory of an item's input or output, for prefetching it."""
+
+    offset: int
+    count0: int = 0
+    step0: int = 0
+    count1: int = 0
+    step1: int = 0
+    count2: int = 0
+    step2: int = 0
+    count3: int = 0
+    step3: int = 0
+    count4: int = 0
+    step4: int = 0
 
 
 class Axis(NamedTuple):
@@ -120,7 +145,9 @@ class Block:
     def __init__(self, asm: Assembler, rank: int, number: Int) -> None:
         self.asm = asm
         self.geometry = Record(asm, Geometry, layout(Call).size)
-        first, size = layout(Call).size + layout(Geometry).size, layout(Axis).size
+        first, size = layout(Call).size + layout(Geometry).size, layout(Sweep).size
+        self.input_sweep, self.output_sweep = (Record(asm, Sweep, first + n * size) for n in (0, 1))
+        first, size = first + 2 * size, layout(Axis).size
         self.axes = [Record(asm, Axis, first + index * size) for index in range(rank + 1)]
         self._operands = first + len(self.axes) * size
         self.origins: list[Int] = []
@@ -214,7 +241,7 @@ def walk(asm: Assembler, counts: Sequence[Int], *cursors: Cursor) -> Iterator[li
 
 
 def write_list(asm: Assembler, start: Int, counts: Sequence[Int], *cursors: Cursor) -> Int:
-    """List two cursors at each point of a box, so that one loop can serve any rank. Give the end."""
+    """List two cursors at each point of a box, so that one loop serves any rank. Give the end."""
     end = start.copy()
     for first, second in walk(asm, counts, *cursors):
         asm.MOV(end.at(0), first)

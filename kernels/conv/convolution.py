@@ -2,15 +2,36 @@
 
 from collections.abc import Iterator
 
-from jitgen.arguments import layout
-from jitgen.assembler import Assembler, Kernel
+from jitgen.assembler import Arguments, Assembler, Kernel
 from jitgen.isa import Isa
-from jitgen.kernels.conv.blocks import Block, Call, Geometry, Record, advanced
+from jitgen.kernels.conv.blocks import SHARE_BYTES, Block, Call, Share, advanced
 from jitgen.kernels.conv.config import ConvConfig, Path, Shape, tiling_for
 from jitgen.kernels.conv.finishing import finish
+from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.products import Products, Section
 from jitgen.kernels.conv.staging import stage
 from jitgen.scalars import Int
+
+
+class Item:
+    """One section of one block, and where its arrays start."""
+
+    def __init__(self, asm: Assembler, shape: Shape, number: Int) -> None:
+        config, tiling = shape
+        block_number, self.section = divmod(number, tiling.groups * tiling.sections)
+        group, self.place_in_group = divmod(self.section, tiling.sections)
+        self.block = block = Block(asm, config.rank, block_number)
+        self.channel = group * tiling.columns + self.place_in_group * tiling.section
+        source_channel = self.channel if tiling.path is Path.DEPTHWISE else group * tiling.depth
+        self.source = source_channel * block.geometry["source_channel_step"] + asm.args["source"]
+
+    def first_input(self) -> Int:
+        return advanced(self.source, self.block.positions, self.block.steps("source_step"))
+
+    def first_output(self) -> Int:
+        block = self.block
+        steps = [block.geometry["target_channel_step"], *block.steps("target_step")]
+        return advanced(block.asm.args.target, [self.channel, *block.origins], steps)
 
 
 def generate(config: ConvConfig, isa: Isa) -> Kernel:
@@ -18,45 +39,55 @@ def generate(config: ConvConfig, isa: Isa) -> Kernel:
     tiling = tiling_for(config.layer, isa)
     shape, depthwise = Shape(config, tiling), tiling.path is Path.DEPTHWISE
     in_scratch = asm.integer(-1)  # which input was staged last
-    for item in _claimed_items(asm):
-        number, section_number = divmod(item, tiling.groups * tiling.sections)
-        group, place_in_group = divmod(section_number, tiling.sections)
-        block = Block(asm, config.rank, number)
-        channel = group * tiling.columns + place_in_group * tiling.section
-        source_channel = channel if depthwise else group * tiling.depth
-        source = source_channel * block.geometry["source_channel_step"] + asm.args["source"]
-        weights = section_number * block.geometry["section_bytes"] + asm.args["weights"]
-
+    for number in _claimed_items(asm):
+        item = Item(asm, shape, number)
+        block = item.block
         if shape.stages and not depthwise:
-            wanted = item - place_in_group  # a group's sections all read the same input
+            wanted = number - item.place_in_group  # a group's sections all read the same input
             with asm.when(wanted != in_scratch, "already_staged"):
-                asm.comment("stage the input")
-                stage(asm, shape, block, source, tiling.depth)
+                stage(asm, shape, block, item.source, tiling.depth)
                 in_scratch.set(wanted)
-        for columns in _section_widths(asm, shape, place_in_group):
+        prefetcher = _prefetcher(asm, shape, item, number)
+        for columns in _section_widths(asm, shape, item.place_in_group):
             if shape.stages and depthwise:
-                asm.comment("stage the input")
-                stage(asm, shape, block, source, columns)
+                stage(asm, shape, block, item.source, columns)
             asm.comment(f"{columns} channels; lanes hold {tiling.path.value}")
-            bias, scales = (channel * 4 + asm.args[field] for field in ("bias", "scales"))
-            products = Products(asm, shape, block, Section(columns, bias, scales))
-            staged = _staged(asm, shape, block, source)
-            for piece in block.pieces(staged, _sums(asm, shape, block, channel), weights):
+            bias, scales = (item.channel * 4 + asm.args[field] for field in ("bias", "scales"))
+            products = Products(asm, shape, block, Section(columns, bias, scales), prefetcher)
+            staged = asm.args.scratch if shape.stages else item.first_input()
+            sums = block.scratch("buffer") if shape.buffers else item.first_output()
+            weights = item.section * block.geometry["section_bytes"] + asm.args["weights"]
+            for piece in block.pieces(staged, sums, weights):
                 products.compute(piece)
             if shape.buffers:
-                asm.comment("finish the sums")
-                finish(asm, shape, block, channel, columns)
+                finish(asm, shape, block, item.channel, columns)
     return asm.finish()
 
 
 def _claimed_items(asm: Assembler) -> Iterator[Int]:
-    geometry = Record(asm, Geometry, layout(Call).size)
-    with asm.loop("claim") as claims:
-        first = geometry.claim
-        asm.LOCK_XADD(asm.args.next_item.at(), first)
-        claims.exit_if(first >= asm.args["stop"])
-        stop = (first + geometry["claim"]).at_most(asm.args["stop"])
-        yield from asm.range(first, stop, name="items")
+    """Generate a `for` body for the items of this thread's share, then for what others left."""
+    member = asm.args.member
+    for turn in asm.range(member, member + asm.args["threads"], name="shares"):
+        share = Arguments(Share, turn % asm.args.threads * SHARE_BYTES + asm.args["shares"])
+        with asm.loop("items") as items:
+            number = asm.integer(1)
+            asm.LOCK_XADD(share["next"], number)
+            items.exit_if(number >= share["stop"])
+            yield number
+
+
+def _prefetcher(asm: Assembler, shape: Shape, item: Item, number: Int) -> Prefetcher:
+    prefetcher, axes = Prefetcher(asm, item.block.scratch("chunks")), shape.config.rank + 2
+    if shape.tiling.path is Path.DEPTHWISE:  # its tiles are bound by memory themselves
+        return prefetcher
+    asm.comment("list this item's output and the next one's input, to prefetch them")
+    if shape.buffers or shape.tiling.path is Path.PLANAR:
+        prefetcher.add(item.block.output_sweep, item.first_output(), axes)
+    following = Item(asm, shape, number + 1)
+    with asm.when(following.first_input() != item.first_input(), "same_input"):
+        prefetcher.add(item.block.input_sweep, following.first_input(), axes)
+    prefetcher.close()
+    return prefetcher
 
 
 def _section_widths(asm: Assembler, shape: Shape, place_in_group: Int) -> Iterator[int]:
@@ -69,18 +100,3 @@ def _section_widths(asm: Assembler, shape: Shape, place_in_group: Int) -> Iterat
         yield tiling.last_section
     with asm.otherwise():
         yield tiling.section
-
-
-def _staged(asm: Assembler, shape: Shape, block: Block, source: Int) -> Int:
-    """Where the tiles find the input of the block's first position."""
-    if shape.stages:
-        return asm.args.scratch
-    return advanced(source, block.positions, block.steps("source_step"))
-
-
-def _sums(asm: Assembler, shape: Shape, block: Block, channel: Int) -> Int:
-    """Where the tiles put the block's first output."""
-    if shape.buffers:
-        return block.scratch("buffer")
-    steps = [block.geometry["target_channel_step"], *block.steps("target_step")]
-    return advanced(asm.args.target, [channel, *block.origins], steps)

@@ -18,6 +18,7 @@ STRIP_PIXELS = 128  # of a row that are turned channels-first at a time
 
 def finish(asm: Assembler, shape: Shape, block: Block, channel: Int, columns: int) -> None:
     """Finish `columns` channels, from `channel` on."""
+    asm.comment("finish the sums")
     operands = [block.operand(index) for index in range(len(shape.config.operands_vary))]
     starts = [asm.args.target, *(operand.address for operand in operands)]
     channel_steps = [block.geometry["target_channel_step"], *(o["channel_step"] for o in operands)]
@@ -49,6 +50,11 @@ def _finish_planes(
     pitch, strip = shape.tiling.buffer_pitch, block.scratch("strip")
     v = Vectors(asm, F32, Vectors(asm).fitting(min(columns, shape.tiling.format.lanes)).width)
     *outer, width = block.extents()
+    for axis in range(len(outer) - 1, 0, -1) if len(arrays) == 1 else ():
+        # Whole rows follow each other in the result, so they are finished as one.
+        with asm.when(width * shape.config.result.size == arrays[0].steps[axis], "part_rows"):
+            width *= outer[axis]
+            outer[axis].set(1)
     for first in asm.range(0, columns, v.lanes, "channels"):
         channels = (columns - first).at_most(v.lanes)
         for row_sums, *rows in walk(asm, outer, sums, *arrays):

@@ -8,12 +8,14 @@ from jitgen.assembler import Assembler
 from jitgen.dtypes import F32
 from jitgen.kernels.conv.blocks import ENTRY_BYTES, Block, Cursor, Piece, advanced, walk, write_list
 from jitgen.kernels.conv.config import MAX_TILE_ROWS, Path, Shape, tile_heights
-from jitgen.kernels.gemm import Tile
+from jitgen.kernels.conv.prefetching import Prefetcher
+from jitgen.kernels.gemm import CACHE_LINE, Tile
 from jitgen.operands import Memory
 from jitgen.scalars import Int, Integer
 from jitgen.vectors import Vec, Vectors
 
 _PRODUCTS_PER_TRIP = 48
+_PRODUCT_BYTES_PER_CHUNK = 64 * 160  # about 160 cycles, which leaves memory time to answer
 
 
 class Section(NamedTuple):
@@ -25,7 +27,10 @@ class Section(NamedTuple):
 
 
 class Products:
-    def __init__(self, asm: Assembler, shape: Shape, block: Block, section: Section) -> None:
+    def __init__(
+        self, asm: Assembler, shape: Shape, block: Block, section: Section, prefetcher: Prefetcher
+    ) -> None:
+        self.prefetcher = prefetcher
         self.asm, self.shape, self.block, self.section = asm, shape, block, section
         self.tiling, self.format = shape.tiling, shape.tiling.format
         self.v = Vectors(asm, self.format.sums, self.format.width)
@@ -45,6 +50,7 @@ class Products:
         """A GEMM tile, whose rows are any pixels of the piece."""
         format, counts = self.format, self._lane_counts(self.section.columns)
         for pixels, rows in self._pixel_tiles(piece, len(counts)):
+            self._prefetch_outputs(pixels, len(rows), len(counts))
             tile = self._tile(len(rows), counts, 0)
             for staged, weights in self._each_tap():
                 for step in self._depth(tile, staged, format.left_bytes, weights):
@@ -117,15 +123,15 @@ class Products:
                 target += plane
             written += 4 * format.columns
 
-        step = 4 if self.shape.buffers else self.block.geometry["target_channel_step"]
-        first_sums = piece.sums.start.copy()
-        for channel_sums in asm.range(strip, strip + plane * len(channels), plane, "deal"):
-            cursors = Cursor(channel_sums, piece.staged.steps), Cursor(first_sums, piece.sums.steps)
-            for source, target in walk(asm, piece.pixels, *cursors):
+        step = asm.integer(4 if self.shape.buffers else self.block.geometry["target_channel_step"])
+        apart = [(plane * channel, step * channel) if channel else (0, 0) for channel in channels]
+        for source, target in walk(
+            asm, piece.pixels, Cursor(strip, piece.staged.steps), piece.sums
+        ):
+            for source_offset, target_offset in apart:
                 value = asm.integer().low(4)
-                asm.MOV(value, source.at())
-                asm.MOV(target.at(), value)
-            first_sums += step
+                asm.MOV(value, source.at(source_offset))
+                asm.MOV(target.at(target_offset), value)
 
     def _pixel_tiles(self, piece: Piece, vectors: int) -> Iterator[tuple[Int, list[Int]]]:
         """Generate a `for` body for each height of tile: (its list entries, its staged pixels)."""
@@ -146,6 +152,12 @@ class Products:
             for size in asm.switch(taken, [n * ENTRY_BYTES for n in heights], "tile"):
                 yield pixels, [asm.integer(pixels.at(row)) for row in range(0, size, ENTRY_BYTES)]
 
+    def _prefetch_outputs(self, pixels: Int, rows: int, vectors: int) -> None:
+        for row in range(0 if self.shape.buffers else rows):
+            target = self.asm.integer(pixels.at(row * ENTRY_BYTES + 8))
+            for line in range(0, vectors * self.v.width, CACHE_LINE):
+                self.asm.PREFETCHT0(target.at(line).sized(1))
+
     def _each_tap(self) -> Iterator[tuple[Int, Int]]:
         asm = self.asm
         for entry in asm.range(self.taps, self.taps_end, ENTRY_BYTES, "taps"):
@@ -154,6 +166,8 @@ class Products:
     def _depth(self, tile: Tile, staged: Int, staged_step: int, weights: Int) -> Iterator[int]:
         """Generate a `for` body for each step along the depth, counted from the two addresses."""
         products = len(tile.sums) * len(tile.sums[0]) * self.format.left_bytes // 4
+        work = products * self.tiling.steps * self.v.width
+        self.prefetcher.fetch(-(-work // _PRODUCT_BYTES_PER_CHUNK))
         unroll = min(4, max(1, _PRODUCTS_PER_TRIP // products))
         trips, rest = divmod(self.tiling.steps, unroll)
         with self.asm.repeat(trips, "depth", align=True):

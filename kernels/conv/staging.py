@@ -12,6 +12,8 @@ from jitgen.scalars import Int
 from jitgen.transpose import transposed
 from jitgen.vectors import Vectors
 
+ROW_BYTES = 24  # of a listed row
+
 
 class Row(NamedTuple):
     run: Run
@@ -21,6 +23,7 @@ class Row(NamedTuple):
 
 def stage(asm: Assembler, shape: Shape, block: Block, source: Int, channels: int) -> None:
     """Stage `channels` channels, the first of which is at `source` in the first image."""
+    asm.comment("stage the input")
     config, tiling = shape
     padded = channels + -channels % tiling.lane_group
     pitches = shape.source_pitch, shape.staged_pitch
@@ -65,6 +68,27 @@ def _rows(
             staged += axis["staged_step"]
 
 
+def _listed_rows(asm: Assembler, block: Block, source: Int) -> tuple[Int, Int]:
+    """List the rows that have pixels, for passes that walk them once for every few channels."""
+    start = block.scratch("pixels")
+    end = start.copy()
+    for row in _rows(asm, block, source, asm.args.scratch):
+        with asm.when(row.run.columns > 0, "padding"):
+            staged = row.run.left * block.axes[-1]["staged_step"] + row.staged
+            for index, value in enumerate((row.source, staged, row.run.columns)):
+                asm.MOV(end.at(index, 8), value)
+            end += ROW_BYTES
+    return start, end
+
+
+def _each_row(
+    asm: Assembler, rows: tuple[Int, Int], source_offset: Int, staged_offset: Int
+) -> Iterator[tuple[Int, Int, Int]]:
+    """Generate a `for` body for each listed row: (source, staged pixels, their count)."""
+    for entry in asm.range(*rows, ROW_BYTES, "rows"):
+        yield source_offset + entry.at(0), staged_offset + entry.at(8), asm.integer(entry.at(16))
+
+
 def _channel_groups(asm: Assembler, channels: int, size: int) -> Iterator[tuple[Int, int]]:
     """Generate a `for` body for whole groups and for a short one: (first channel, channels)."""
     whole = channels - channels % size
@@ -83,12 +107,11 @@ def _square(asm: Assembler, pixel: Pixel, most: int) -> Vectors:
 def _planes_to_pixels(asm: Assembler, pixel: Pixel, block: Block, source: Int, most: int) -> None:
     """Whole squares are stored. What spills over lands on padding, or on a row yet to be staged."""
     v, plane = _square(asm, pixel, most), block.geometry.source_channel_step
+    rows = _listed_rows(asm, block, source)
     for first, channels in _channel_groups(asm, pixel.channels, v.lanes):
-        staged = first * pixel.target.size + asm.args["scratch"]
-        for row in _rows(asm, block, first * plane + source, staged):
-            target = row.run.left * pixel.target_pitch + row.staged
-            for span in spans(v, row.run.columns):
-                address, planes = asm.address_of(span.place(Array(row.source, pixel.source))), []
+        for row, target, columns in _each_row(asm, rows, first * plane, first * pixel.target.size):
+            for span in spans(v, columns):
+                address, planes = asm.address_of(span.place(Array(row, pixel.source))), []
                 for _ in range(channels):
                     planes.append(pixel.read(span.v, address.at()))
                     address += plane
@@ -121,15 +144,21 @@ def _pixels_to_planes(asm: Assembler, pixel: Pixel, block: Block, source: Int) -
 
 
 def _planes_to_planes(asm: Assembler, pixel: Pixel, block: Block, source: Int) -> None:
-    v, source, staged = pixel.lanes(asm), source.copy(), asm.args.scratch
+    v = Vectors(
+        asm, pixel.lanes(asm).dtype, min(32, asm.isa.vector_bytes)
+    )  # few stores split a line
+    rows, source_plane, staged_plane = (
+        _listed_rows(asm, block, source),
+        asm.integer(0),
+        asm.integer(0),
+    )
     with asm.repeat(pixel.channels, "channels"):
-        for row in _rows(asm, block, source, staged):
-            target = Array(row.run.left * 4 + row.staged, v.dtype)
-            for span in spans(v, row.run.columns):
-                values = pixel.read(span.v, span.place(Array(row.source, pixel.source)))
-                v.store(span.place(target), values)  # a tail's zeros are cheaper stored than masked
-        source += block.geometry["source_channel_step"]
-        staged += block.geometry["plane_bytes"]
+        for row, target, columns in _each_row(asm, rows, source_plane, staged_plane):
+            for span in spans(v, columns):
+                values = pixel.read(span.v, span.place(Array(row, pixel.source)))
+                v.store(span.place(Array(target, v.dtype)), values)  # a tail's zeros do no harm
+        source_plane += block.geometry["source_channel_step"]
+        staged_plane += block.geometry["plane_bytes"]
 
 
 def _clear(asm: Assembler, block: Block) -> None:

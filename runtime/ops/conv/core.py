@@ -8,9 +8,8 @@ import numpy as np
 
 from jitgen.arguments import layout
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
-from jitgen.kernels.conv.blocks import Operand
+from jitgen.kernels.conv.blocks import SHARE_BYTES, Operand, Share
 from jitgen.kernels.conv.config import ConvConfig, Layer, Tiling, tiling_for
-from jitgen.kernels.gemm import CACHE_LINE
 from jitgen.post_ops import Chain, accumulates
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array
@@ -20,6 +19,8 @@ from jitgen.runtime.ops.conv.geometry import Dimension, Options
 from jitgen.runtime.ops.conv.planning import Plan
 
 _LARGEST_RESULT = 2**56  # elements
+
+_write_share = layout(Share).pack_into
 
 
 class Spec(NamedTuple):
@@ -98,14 +99,20 @@ def run(spec: Spec, parameters: Parameters, packer: Packer, x: Array, out: Any) 
 
 
 def _execute(plan: Plan, operands: Sequence[Array], records: bytes) -> None:
-    function, size = plan.function, plan.scratch_bytes
-    scratch = arrays.take_scratch(CACHE_LINE + plan.threads * size)
-    next_item, counter = arrays.address(scratch), scratch.data[:8].cast("q")
+    function, members = plan.function, plan.threads
+    scratch = arrays.take_scratch(members * (SHARE_BYTES + plan.scratch_bytes))
+    shares = arrays.address(scratch)
     addresses, description = [*map(arrays.address, operands)], plan.description + records
-    shares = range(next_item + CACHE_LINE, next_item + CACHE_LINE + plan.threads * size, size)
+    own = range(shares + members * SHARE_BYTES, 2**63, plan.scratch_bytes)
+    tasks = [
+        function.pack(*addresses, own[member], shares, members, member) + description
+        for member in range(members)
+    ]
     for first in range(0, plan.items, plan.round_items):
-        counter[0], stop = first, min(plan.items, first + plan.round_items)
-        tasks = [function.pack(*addresses, own, next_item, stop) + description for own in shares]
+        count = min(plan.round_items, plan.items - first)
+        for member in range(members):
+            start, stop = count * member // members, count * (member + 1) // members
+            _write_share(scratch.data, member * SHARE_BYTES, first + start, first + stop)
         threads.run(function, tasks)
     arrays.return_scratch(scratch)
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from jitgen.arguments import FIELD_BYTES, layout
 from jitgen.kernels.conv import convolution
-from jitgen.kernels.conv.blocks import ENTRY_BYTES, Axis, Geometry, Segment
+from jitgen.kernels.conv.blocks import ENTRY_BYTES, Axis, Geometry, Segment, Sweep
 from jitgen.kernels.conv.config import MAX_TILE_ROWS, ConvConfig, Path, Shape, tiling_for
 from jitgen.kernels.conv.finishing import STRIP_PIXELS
+from jitgen.kernels.conv.prefetching import CHUNK_BYTES, MOST_CHUNKS
+from jitgen.kernels.conv.staging import ROW_BYTES
 from jitgen.kernels.gemm import CACHE_LINE
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import Array
@@ -95,7 +97,20 @@ def plan(config: ConvConfig, dimensions: Sequence[Dimension], target: Target, th
     staged_bytes, *staged_steps = _steps([cut.staged for cut in cuts], shape.staged_pitch)
     buffer_bytes, *buffer_steps = _steps([cut.outputs for cut in cuts], tiling.buffer_pitch)
     section_bytes, *tap_steps = _steps([d.taps for d in dimensions], tiling.tap_bytes)
-    plane_bytes, offsets = _scratch(shape, cuts, staged_bytes, buffer_bytes)
+    sweeps = [Sweep(0), Sweep(0)]
+    if blocks > 1:
+        before = sum(d.shift(d.taps - 1) * step for d, step in zip(dimensions, source_steps))
+        windows = [min(cut.window, cut.dimension.inputs + cut.dimension.reach) for cut in cuts]
+        sweeps = [
+            _sweep(before, [tiling.depth, *windows], [source_channel_step, *source_steps]),
+            _sweep(
+                0,
+                [tiling.section, *(cut.outputs for cut in cuts)],
+                [target_channel_step, *target_steps],
+            ),
+        ]
+    chunks = sum(math.prod(sweep[1 : 2 * len(cuts) + 2 : 2]) for sweep in sweeps)
+    plane_bytes, offsets = _scratch(shape, cuts, staged_bytes, buffer_bytes, chunks)
     if not shape.stages:
         staged_steps = source_steps
     sums_steps = buffer_steps if shape.buffers else target_steps
@@ -119,12 +134,10 @@ def plan(config: ConvConfig, dimensions: Sequence[Dimension], target: Target, th
         )
         for index, cut in enumerate(cuts)
     ]
-    # With blocks to spare, a thread takes all of a block's sections, and stages it only once.
-    claim = sections if blocks >= _ITEMS_PER_THREAD * threads // 2 else 1
     geometry = Geometry(
-        claim, section_bytes, source_channel_step, target_channel_step, plane_bytes, *offsets[:-1]
+        section_bytes, source_channel_step, target_channel_step, plane_bytes, *offsets[:-1]
     )
-    description = [layout(Geometry).pack(*geometry), *(layout(Axis).pack(*axis) for axis in axes)]
+    description = [layout(type(record)).pack(*record) for record in (geometry, *sweeps, *axes)]
     items = blocks * sections
     return Plan(
         cache.load(convolution.generate, config, target),
@@ -189,12 +202,25 @@ def _array_steps(
     return plane, [channels * plane, *steps]
 
 
+def _sweep(offset: int, counts: Sequence[int], steps: Sequence[int]) -> Sweep:
+    """Loops over a box in chunks. Inner axes that leave only small gaps become one run."""
+    loops = sorted(zip(steps, counts, strict=True))
+    run = loops[0][0]
+    while loops and (loops[0][0] <= max(2 * run, CHUNK_BYTES) or loops[0][1] == 1):
+        step, count = loops.pop(0)
+        run += step * (count - 1)
+    loops = [(CHUNK_BYTES, -(-run // CHUNK_BYTES)), *loops]
+    loops += [(0, 1)] * (len(counts) - len(loops))
+    return Sweep(offset, *(value for step, count in reversed(loops) for value in (count, step)))
+
+
 def _scratch(
-    shape: Shape, cuts: Sequence[Cut], staged_bytes: int, buffer_bytes: int
+    shape: Shape, cuts: Sequence[Cut], staged_bytes: int, buffer_bytes: int, chunks: int
 ) -> tuple[int, list[int]]:
     """The bytes of a staged plane, and where each part of scratch ends."""
     tiling = shape.tiling
     plane, pixels = 0, math.prod(cut.positions for cut in cuts) + MAX_TILE_ROWS
+    rows = math.prod(cut.staged for cut in cuts) // cuts[-1].window
     strip = 4 * STRIP_PIXELS * tiling.format.lanes
     staged_bytes += _OVERRUN * shape.staged_pitch
     if tiling.path is Path.PLANAR:
@@ -205,8 +231,9 @@ def _scratch(
         staged_bytes if shape.stages else 0,
         buffer_bytes + _OVERRUN * tiling.buffer_pitch if shape.buffers else 0,
         strip,
-        pixels * ENTRY_BYTES,
+        max(pixels * ENTRY_BYTES, rows * ROW_BYTES),
         math.prod(cut.dimension.taps for cut in cuts) * ENTRY_BYTES,
+        (chunks + MOST_CHUNKS) * FIELD_BYTES,
     ]
     return plane, [*accumulate(size + -size % CACHE_LINE for size in sizes)]
 
