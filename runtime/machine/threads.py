@@ -22,7 +22,7 @@ class Hosts(NamedTuple):
     """Another library's threads. `run(job, threads)` has each call `generate_join`'s kernel."""
 
     threads: int
-    run: Callable[[bytearray, int], None]
+    run: Callable[[bytearray, int], None] | None  # None: that many of jitgen's own
 
 
 # Set by an adapter whose library has spinning workers of its own, so that the two do not fight.
@@ -82,7 +82,7 @@ def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
         function.address, len(tasks), task_bytes, threads, pool.mailboxes, YIELD_FUNCTION, 0
     )
     job = bytearray(_UNCLAIMED.join((header, *tasks)))
-    if borrowed := hosts.get():
+    if (borrowed := hosts.get()) and borrowed.run:
         borrowed.run(job, threads)
     elif pool.lock.locked():  # another caller has the workers, so the cores are busy anyway
         for task in tasks:

@@ -160,7 +160,7 @@ class Shortcuts:
     def find(self, x: Any, as_frame: bool = False) -> Shortcut | None:
         if type(x) is not np.ndarray or x.dtype is not _FLOAT32:
             return None
-        key = x.shape, x.strides, as_frame, dispatch.target(), threads.get_num_threads()
+        key = x.shape, x.strides, as_frame, dispatch.target(), threads.usable()
         try:
             return self._known[key]
         except KeyError:
