@@ -1,0 +1,22 @@
+"""Drop-in replacements for torch.nn's recurrent layers and transposed convolutions."""
+
+from jitgen.interop.torch.cells import GRUCell, LSTMCell, RNNCell
+from jitgen.interop.torch.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from jitgen.interop.torch.layers import AUGRU, GRU, LSTM, RNN
+from jitgen.interop.torch.packed import keep_packed_weights
+from jitgen.interop.torch.swapping import accelerate
+
+__all__ = [
+    "AUGRU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
+    "accelerate",
+    "keep_packed_weights",
+]

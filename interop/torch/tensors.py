@@ -1,0 +1,98 @@
+"""Tensors as arrays and back without copies, and which tensors the kernels can take."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.native import ffi
+
+NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
+    torch.float16: np.dtype(np.float16),
+}
+
+_VIEWABLE_TYPES = NUMPY_TYPES | {torch.uint8: np.dtype(np.uint8), torch.int64: np.dtype(np.int64)}
+_BFLOAT16 = NUMPY_TYPES[torch.bfloat16]
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# Every address but the null one, at an offset one lower.
+_MEMORY = memoryview(ffi.buffer(ffi.cast("char*", 1), 2**62))
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A view of a CPU tensor, which the caller keeps alive.
+
+    `Tensor.numpy` would forbid resizing the tensor's storage ever after, and has no bfloat16.
+    """
+    dtype, start = _VIEWABLE_TYPES[tensor.dtype], tensor.data_ptr()
+    if not start:
+        if tensor.numel() and not tensor._is_zerotensor():
+            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
+        return np.zeros(tensor.shape, dtype)
+    strides = None if tensor.is_contiguous() else [s * dtype.itemsize for s in tensor.stride()]
+    array: Array = np.ndarray(tensor.shape, dtype, _MEMORY, start - 1, strides)
+    return -array if tensor.is_neg() else array
+
+
+def as_tensor(array: Array) -> Tensor:
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def are_plain(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether the tensors are ordinary and nothing records or transforms the operators on them.
+
+    Such a call may go around the dispatcher, whose Python side costs more than a short kernel.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    ) and _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def need_gradients(tensors: Iterable[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def objection(tensor: Tensor) -> str | None:
+    """Why the kernels cannot take this tensor, to follow its name."""
+    if not tensor.is_cpu:
+        return f"is on device {tensor.device}, and jitgen runs on the CPU"
+    if tensor.dtype not in NUMPY_TYPES:
+        return f"has dtype {tensor.dtype}, and jitgen takes float32, bfloat16 or float16"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "is sparse or nested, and jitgen takes dense tensors"
+    return None
+
+
+def check(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip(names, tensors):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+        if reason := objection(tensor):
+            raise TypeError(f"{name} {reason}")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise TypeError(f"{name} is a dual tensor, and jitgen has no forward-mode gradients")
+
+
+def check_same_dtype(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip(names, tensors):
+        if tensor.dtype != tensors[0].dtype:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}, but {names[0]} has {tensors[0].dtype}; "
+                "convert one of them with .to(), or use torch.autocast"
+            )

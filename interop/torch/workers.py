@@ -1,0 +1,68 @@
+"""Running kernels on PyTorch's OpenMP workers.
+
+They spin for a while after each of PyTorch's operators, so a second pool would fight them for cores.
+"""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from jitgen.isa import SSE41
+from jitgen.kernels.workers import generate_join
+from jitgen.runtime.machine import threads
+from jitgen.runtime.machine.native import Function, ffi
+from jitgen.runtime.machine.pool import MAX_THREADS
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_IMPORTING_PROCESS = os.getpid()
+
+
+def on_torch_threads(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Have the kernels that `function` runs use `torch.get_num_threads()` threads."""
+
+    @functools.wraps(function)
+    def hosted(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        token = threads.hosts.set(_hosts(torch.get_num_threads()))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            threads.hosts.reset(token)
+
+    return hosted
+
+
+@functools.cache
+def _hosts(count: int) -> threads.Hosts:
+    # OpenMP would wait for ever for workers that a fork left behind.
+    entry = _parallel_entry() if count > 1 and os.getpid() == _IMPORTING_PROCESS else None
+    if entry is None:
+        return threads.Hosts(min(count, MAX_THREADS), None)
+    parallel = ffi.cast("void(*)(size_t, char*, unsigned, unsigned)", entry)
+    join = Function(generate_join(None, SSE41))
+
+    def run(job: bytearray, _wanted: int) -> None:
+        # Always the whole team: libgomp ends the workers that a smaller one leaves out.
+        parallel(join.address, ffi.from_buffer(job), count, 0)
+
+    return threads.Hosts(min(count, MAX_THREADS), run)
+
+
+def _parallel_entry() -> int | None:
+    """The `GOMP_parallel` that PyTorch calls, which LLVM's and Intel's runtimes offer too."""
+    if os.name != "posix" or "backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    # In the dynamic linker's order: the global symbols, then PyTorch's own dependencies.
+    for library in (None, torch._C.__file__):
+        if function := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+            return ctypes.cast(function, ctypes.c_void_p).value
+    return None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_hosts.cache_clear)
