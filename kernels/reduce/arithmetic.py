@@ -28,7 +28,7 @@ def arithmetic_of(formula: Formula) -> Arithmetic:
     if not formula.extended:
         return Plain(formula)
     if formula.power not in (None, 1):
-        return extended.Norm(formula.power or 0)
+        return extended.Norm(formula.power or 0, formula.precise)
     return extended.Product() if formula.operation == "prod" else extended.Sum(bool(formula.power))
 
 
@@ -42,10 +42,11 @@ def combine_all(arithmetic: Arithmetic, states: Sequence[State]) -> State:
 
 
 class Plain:
-    """A partial result is one lane. The power, if any, is a small whole number."""
+    """A partial result is one lane. The power, if any, is a small multiple of a half."""
 
     def __init__(self, formula: Formula) -> None:
-        self.operation, self.power = formula.operation, int(formula.power or 0)
+        self.operation, self.power = formula.operation, formula.power or 0
+        self._norm = extended.Norm(self.power, formula.precise)
 
     def identity(self, v: Vectors) -> State:
         lowest, highest = (-math.inf, math.inf) if v.dtype.is_float else v.dtype.limits
@@ -53,7 +54,11 @@ class Plain:
         return (v.constant(identities[self.operation]),)
 
     def lift(self, x: Vec) -> State:
-        return (_raised(abs(x) if self.power % 2 else x, self.power or 1),)
+        whole, half = divmod(self.power or 1, 1)
+        x = abs(x) if self.power % 2 else x
+        if not half:
+            return (_raised(x, int(whole)),)
+        return (x.v.sqrt(x) * _raised(x, int(whole)) if whole else x.v.sqrt(x),)
 
     def combine(self, a: State, b: State) -> State:
         if self.operation == "sum":
@@ -64,9 +69,11 @@ class Plain:
 
     def lower(self, total: State) -> Vec:
         (x,) = total
-        if self.power <= 2:
-            return x.v.sqrt(x) if self.power == 2 else x
-        return extended.Norm(self.power).lower(extended.split(x))
+        if self.power in (0, 1):
+            return x
+        if self.power in (0.5, 2):
+            return x.v.sqrt(x) if self.power == 2 else x * x
+        return self._norm.lower(extended.split(x))
 
 
 def extreme(name: str, a: Vec, b: Vec) -> Vec:

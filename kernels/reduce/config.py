@@ -32,6 +32,7 @@ class Formula(NamedTuple):
     lanes: DType = F32
     power: float | None = None
     extended: bool = False  # float64 lanes with a separate exponent, which cannot overflow
+    precise: bool = True  # False where a power needs only float32's digits
 
     @property
     def words(self) -> int:
@@ -75,6 +76,7 @@ class Layout(NamedTuple):
     group: int = ROW_GROUP
     strided: bool = False  # whether the lanes' elements lie apart
     long: bool = True  # whether an output may have more than one block
+    prefetch: bool = False  # columns: the next rows, in a source too large to be cached
 
 
 class Config(NamedTuple):

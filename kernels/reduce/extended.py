@@ -54,8 +54,8 @@ class Product:
 
 
 class Norm:
-    def __init__(self, order: float) -> None:
-        self.order = Fraction(order)
+    def __init__(self, order: float, precise: bool) -> None:
+        self.order, self.precise = Fraction(order), precise
 
     def identity(self, v: Vectors) -> Number:
         return v.constant(0), v.constant(_EXPONENT_OF_ZERO)
@@ -65,7 +65,7 @@ class Norm:
         mantissa, exponent = split(abs(x))
         if self.order == 2:
             return mantissa * mantissa, exponent + exponent
-        mantissa, exponent = _power(mantissa, exponent, self.order)
+        mantissa, exponent = _power(mantissa, exponent, self.order, self.precise)
         return mantissa, v.where(v.compare(x, "==", 0), _EXPONENT_OF_ZERO, exponent)
 
     def combine(self, a: Number, b: Number) -> Number:
@@ -76,7 +76,7 @@ class Norm:
         mantissa, carry = _split_normal(total[0])
         exponent = v.where(mantissa > 0, total[1] + carry, 0)
         if self.order != 2:
-            return _join(*_power(mantissa, exponent, 1 / self.order))
+            return _join(*_power(mantissa, exponent, 1 / self.order, True))
         half = v.round(exponent * 0.5)
         return _join(v.sqrt(mantissa * _power_of_two(exponent - half - half)), half)
 
@@ -111,12 +111,12 @@ def _add(a: Number, b: Number) -> Number:
     return x + y, exponent
 
 
-def _power(mantissa: Vec, exponent: Vec, power: Fraction) -> Number:
+def _power(mantissa: Vec, exponent: Vec, power: Fraction, precise: bool) -> Number:
     v = mantissa.v
     above = v.where(mantissa > math.sqrt(2), 1, 0)  # the series converges fastest around 1
     centred, exponent = mantissa * (1 - above * 0.5), exponent + above
     s = (centred - 1) / (centred + 1)
-    log2 = s * v.polynomial(s * s, _LOG2_SERIES)
+    log2 = s * _series(s * s, _LOG2_SERIES if precise else _LOG2_SERIES[:5])
     # The power's leading bits multiply the exponent exactly, so that no fraction is lost.
     fraction, scale = math.frexp(power)
     leading = math.ldexp(round(fraction * 2**26), scale - 26)
@@ -127,8 +127,15 @@ def _power(mantissa: Vec, exponent: Vec, power: Fraction) -> Number:
     )
     carry = v.round(rest)
     ordinary = (mantissa > 0) & (mantissa < math.inf)
-    result = v.where(ordinary, v.polynomial(rest - carry, _EXP2_SERIES), mantissa)
-    return result, v.where(ordinary, whole + carry, 0)
+    result = _series(rest - carry, _EXP2_SERIES if precise else _EXP2_SERIES[:9])
+    return v.where(ordinary, result, mantissa), v.where(ordinary, whole + carry, 0)
+
+
+def _series(x: Vec, coefficients: list[float]) -> Vec:
+    """The even and the odd terms are two chains of half the length."""
+    square = x * x
+    even, odd = (x.v.polynomial(square, coefficients[start::2]) for start in (0, 1))
+    return x.v.fma(odd, x, even)
 
 
 def _power_of_two(n: Vec) -> Vec:

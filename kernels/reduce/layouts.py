@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from jitgen import transfer
 from jitgen.kernels.reduce.arithmetic import State, arithmetic_of, combine_all
 from jitgen.kernels.reduce.config import ARENA_BYTES, SOURCE, TILE_BYTES, Config, most_lanes
-from jitgen.kernels.reduce.reader import Reader
+from jitgen.kernels.reduce.reader import Reader, Stride
 from jitgen.kernels.reduce.walk import Block, Cascade, Tile, Walk
 from jitgen.operands import Memory
 from jitgen.scalars import Int, Integer
 from jitgen.vectors import Vec, Vectors
 
-MARGIN = 64  # bytes before the arena, for a last vector that starts before its tile
+MARGIN = 128  # bytes before the arena: the identity, and a last vector that starts before its tile
 
 _INTERLEAVE = {1: "PUNPCK{}BW", 2: "PUNPCK{}WD", 4: "UNPCK{}PS", 8: "UNPCK{}PD"}
 
@@ -101,7 +101,7 @@ class Rows(Accumulator):
             with asm.repeat(trips, f"by_{vectors}_vectors"):
                 offsets = [_ahead(offset, step, index) for index in range(vectors)]
                 for total, row in zip(totals, rows):
-                    terms = [reader.read(row.at(start) + ahead) for start, ahead in offsets]
+                    terms = reader.read_all([row.at(start) + ahead for start, ahead in offsets])
                     self._add(total, combine_all(arithmetic, terms))
                 offset += step * vectors
 
@@ -152,9 +152,6 @@ class Columns(Accumulator):
         level_bytes = slots * self.size
         cascade = Cascade(self.walk, asm.address_of(self.arena), level_bytes)
         for block in cascade.blocks():
-            identity = tuple(word.copy() for word in arithmetic.identity(self.v))
-            for slot in self._slots(tile, "clear"):
-                self.store(cascade.top.at(slot, self.size), identity)
             self._one_block(tile, block, cascade.top)
             for _ in cascade.carries():
                 above = cascade.top + level_bytes
@@ -167,26 +164,31 @@ class Columns(Accumulator):
 
     def _one_block(self, tile: Tile, block: Block, totals: Int) -> None:
         asm, arithmetic = self.asm, self.arithmetic
-        reader, row_stride = self.reader(self.walk.stride()), self.walk.schedule.run_stride
+        reader, rows = self.reader(self.walk.stride()), Stride(asm, self.walk.schedule.run_stride)
         row, left = tile.addresses[SOURCE] + block.offset, block.length
         last_slot = tile.count - self.lanes
-        for depth in (8, 4, 2, 1):
-            if depth > self.config.depth:
-                continue
+        # The first rows join the identity, which a mask of zero makes every slot read.
+        identity, blank = arithmetic.identity(self.v), self.arena + -MARGIN
+        self.store(blank, identity)
+        before, slot_mask = asm.address_of(blank), asm.integer(0)
+        with asm.when(left == 0, "has_rows"):
+            for slot in self._slots(tile, "no_rows"):
+                self.store(totals.at(slot, self.size), identity)
+        for depth in (count for count in (8, 4, 2, 1) if count <= self.config.depth):
             with asm.repeat(left // depth, f"by_{depth}_rows"):
                 for slot in self._slots(tile, "columns"):
-                    cursor = slot.at_most(last_slot) * reader.stride
-                    cursor += row
-                    terms = []
-                    for index in range(depth):
-                        if index:
-                            cursor += row_stride
-                        terms.append(reader.read(cursor.at()))
-                    place = totals.at(slot, self.size)
-                    self.store(
-                        place, arithmetic.combine(self.load(place), combine_all(arithmetic, terms))
-                    )
-                row += row_stride * depth
+                    first = row.at(slot.at_most(last_slot) * reader.stride)
+                    ahead = depth if self.config.layout.prefetch else 0
+                    places = rows.places(first, depth + ahead)
+                    for place in places[depth:]:
+                        asm.PREFETCHT1(place.sized(1))
+                    terms = reader.read_all(places[:depth])
+                    total = self.load(before.at(slot & slot_mask, self.size))
+                    total = arithmetic.combine(total, combine_all(arithmetic, terms))
+                    self.store(totals.at(slot, self.size), total)
+                row += rows.stride * depth
+                before.set(totals)
+                slot_mask.set(-1)
             left = left % depth
 
     def _slots(self, tile: Tile, name: str) -> Iterator[Int]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from jitgen import conversion, transfer
+from jitgen.assembler import Assembler
 from jitgen.dtypes import F64, U8, DType
 from jitgen.kernels.reduce.arithmetic import State, arithmetic_of
 from jitgen.kernels.reduce.config import Config
@@ -13,13 +14,28 @@ from jitgen.vectors import Vec, Vectors
 _INSERT = {1: "PINSRB", 2: "PINSRW", 4: "INSERTPS"}
 
 
+class Stride:
+    """Addresses a run-time distance apart, four to a base register."""
+
+    def __init__(self, asm: Assembler, stride: Int) -> None:
+        self._asm, self.stride, self._triple = asm, stride, stride * 3
+
+    def places(self, first: Memory, count: int) -> list[Memory]:
+        places, stride = [], self.stride
+        for _ in range(0, count, 4):
+            start = self._asm.address_of(first)
+            places += start.at(), start.at(stride), start.at(stride, 2), start.at(self._triple)
+            first = start.at(stride, 4)
+        return places[:count]
+
+
 class Reader:
     """Loads `lanes` elements that lie `stride` bytes apart. It never touches a byte between."""
 
     def __init__(self, v: Vectors, config: Config, lanes: int, stride: Integer) -> None:
         self.v, self.lanes, self.stride = v, lanes, stride
         self._source, self._formula = config.source, config.formula
-        self._triple = stride * 3
+        self._apart = Stride(v.asm, stride) if isinstance(stride, Int) and lanes > 1 else None
 
     def read(self, place: Memory) -> State:
         if self._source.partial:
@@ -27,11 +43,16 @@ class Reader:
             return tuple(self._load(place + word * size) for word in range(self._formula.words))
         return arithmetic_of(self._formula).lift(self._load(place))
 
+    def read_all(self, places: list[Memory]) -> list[State]:
+        """Extended arithmetic is a long chain of steps, so the chains take turns."""
+        turns = self.v.asm.interleaved(places) if self._formula.extended else places
+        return [self.read(place) for place in turns]
+
     def _load(self, place: Memory) -> Vec:
         v, dtype = self.v, self._source.dtype
         packed = Vectors(v.asm, U8, max(16, self.lanes * dtype.size))
-        if isinstance(self.stride, Int) and self.lanes > 1:
-            raw = self._gather(packed, self._places(place, self.stride))
+        if self._apart:
+            raw = self._gather(packed, iter(self._apart.places(place, self.lanes)))
         else:
             raw = Vec(packed, transfer.load(v.asm, place, self.lanes, dtype.size, None))
         if self._source.swapped:
@@ -40,13 +61,6 @@ class Reader:
         if self._source.boolean:
             raw = packed.minimum(raw, 1)
         return _as_lanes(v, raw, dtype)
-
-    def _places(self, first: Memory, stride: Int) -> Iterator[Memory]:
-        asm = self.v.asm
-        for _ in range(0, self.lanes, 4):
-            start = asm.address_of(first)
-            yield from (start.at(), start.at(stride), start.at(stride, 2), start.at(self._triple))
-            first = start.at(stride, 4)
 
     def _gather(self, packed: Vectors, places: Iterator[Memory]) -> Vec:
         asm, size = packed.asm, self._source.dtype.size

@@ -8,7 +8,7 @@ import pytest
 from tests.reduce import oracle
 from tests.reduce.oracle import assert_reduces
 
-ORDERS = [1, 2, 2, 3, 0.5, 2.5, np.inf]
+ORDERS = [1, 2, 2, 3, 0.5, 2.5, 0.3, 11.7, np.inf]
 
 
 @pytest.fixture

@@ -68,8 +68,10 @@ def as_dtype(dtype: DTypeLike, argument: str) -> NumpyType:
 
 
 def as_scalar(initial: Any, dtype: NumpyType) -> Any:
-    if np.ndim(initial) or not np.can_cast(np.asarray(initial).dtype, np.float64, "same_kind"):
-        raise TypeError(f"initial must be a real number within 64 bits; got {initial!r}")
+    if not isinstance(initial, int | float) and (
+        np.ndim(initial) or not np.can_cast(np.asarray(initial).dtype, np.float64, "same_kind")
+    ):
+        raise TypeError(f"initial must be a real number; got {initial!r}")
     try:
         return np.array(initial, dtype).item()
     except (OverflowError, ValueError):

@@ -9,6 +9,7 @@ from jitgen.kernels.reduce.config import SOURCE, TARGET
 _SLICE_ELEMENTS = 2**17  # enough work to be worth a task
 _MOST_ELEMENTS = 2**22  # of one tile, so that a call returns to Python soon
 _ENOUGH_TILES = 64
+_FEWEST_SLICES = 4  # to make up for the second pass
 _WIDE_BYTES = 1024  # a stretch of memory that is read at full speed
 
 
@@ -155,9 +156,11 @@ def _widen_columns(problem: Problem, size: int) -> Cut | None:
 def _slice(problem: Problem, width: int) -> Cut | None:
     """Slice the outermost reduced axis if tiles of `width` outputs would be too few or too long."""
     elements = width * problem.terms
-    wanted = max(_ENOUGH_TILES * width // problem.outputs, 2 * elements // _MOST_ELEMENTS)
+    wanted = max(
+        _ENOUGH_TILES * width // problem.outputs, _FEWEST_SLICES * elements // _MOST_ELEMENTS
+    )
     parts = min(wanted, elements // _SLICE_ELEMENTS)
-    if parts < 2:
+    if parts < _FEWEST_SLICES:
         return None
     index = len(problem.reduced) - 1
     length = problem.reduced[index].length

@@ -1,6 +1,5 @@
 """NumPy's type rules, and the arithmetic that carries each reduction out."""
 
-import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from jitgen.post_ops import Chain
 NumpyType = np.dtype[Any]
 
 _TYPES = {dtype.numpy_name: dtype for dtype in DTYPES} | {"bool": U8}
-_LARGEST_WHOLE_POWER = 7  # a float32 raised to it is nearly always within float64's range
+_LARGEST_PLAIN_POWER = 7  # a float32 raised to it is nearly always within float64's range
 _ORDER_LIKE_INFINITY = 2.0**60  # the root of any count rounds to 1
 _ORDER_LIKE_ZERO = 2.0**-100  # the root of 2 overflows, whatever it multiplies
 
@@ -106,9 +105,11 @@ def _formulas(name: str, element: DType, result: DType, order: float) -> tuple[F
     single = element.is_float and max(element.size, result.size) <= F32.size
     if operation in ("max", "min"):
         return (Formula(operation, F32 if single else F64, power),)
-    formulas = [Formula(operation, F64, power, extended=True)]
-    if power is None or (power == math.floor(power) and power <= _LARGEST_WHOLE_POWER):
+    # An order below one magnifies the error of each power.
+    precise = power is None or power < 2**-4 or not single
+    formulas = [Formula(operation, F64, power, extended=True, precise=precise)]
+    if power is None or (power % 0.5 == 0 and power <= _LARGEST_PLAIN_POWER):
         formulas.insert(0, Formula(operation, F64, power))
-    if single and power in (None, 1, 2):
+    if single and power in (None, 0.5, 1, 2):
         formulas.insert(0, Formula(operation, F32, power))
     return tuple(formulas)

@@ -26,6 +26,7 @@ _LONG_AXIS = 32
 _SHORT_ROW_BYTES = 512
 _TILE_ELEMENTS = 2**16  # so that threads have tiles to share
 _CACHED_BYTES = 2**14
+_UNCACHED_BYTES = 2**23
 # Steps of a running total before it joins the cascade. These keep the error near pairwise.
 _ROW_STEPS, _COLUMN_STEPS = 16, 8
 
@@ -111,7 +112,8 @@ def _choose_layout(
 
     layout = laid_along(lanes_axis)
     if any(lanes_axis is axis for axis in kept):
-        return lanes_axis, _nearest_long(reduced), layout._replace(kind="columns")
+        far = problem.outputs * problem.terms * element >= _UNCACHED_BYTES and not layout.strided
+        return lanes_axis, _nearest_long(reduced), layout._replace(kind="columns", prefetch=far)
     outputs = _nearest_long(kept)
     # Short rows share the cost of a fold. Long ones arrive faster as a single stream.
     short = lanes_axis.length * formula.lanes.size < _SHORT_ROW_BYTES
