@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitgen.dtypes import dtype_named
 from jitgen.isa import Isa
@@ -91,21 +91,84 @@ def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
 
 @_entry(
     "conv-transpose",
-    "a transposed convolution, for any image size, kernel size and stride",
+    "a transposed convolution, for any batch and image size",
     Option("inputs", 64, "input channels of a group"),
     Option("outputs", 32, "output channels of a group"),
     Option("groups", 1, "of channels", highest=256),
     Option("rank", 2, "spatial axes", highest=3),
     Option("dtype", "f32", "of the input", ("f32", "bf16", "f16", "s8", "u8")),
     Option("layout", "last", "where the channels are", ("first", "last")),
+    Option("path", "channels", "what lanes hold", ("channels", "depthwise", "planar", "spread")),
+    Option("taps", 16, "of the spread path's kernel", highest=256),
 )
 def _conv_transpose(
-    isa: Isa, inputs: int, outputs: int, groups: int, rank: int, dtype: str, layout: str
+    isa: Isa,
+    inputs: int,
+    outputs: int,
+    groups: int,
+    rank: int,
+    dtype: str,
+    layout: str,
+    path: str,
+    taps: int,
 ) -> Kernel:
-    from jitgen.kernels.conv.config import ConvConfig, Layer
+    from jitgen.kernels.conv.config import ConvConfig, Layer, Path
     from jitgen.kernels.conv.convolution import generate
 
     source, last = dtype_named(dtype), layout == "last"
     weights, result = (source, source) if source.is_float else map(dtype_named, ("s8", "s32"))
-    layer = Layer(groups, inputs, outputs, weights, signed=dtype == "s8")
+    channels = (
+        (groups * outputs, 1, 1)
+        if path == "depthwise"
+        else (groups, inputs, min(outputs, 8) if path == "spread" else outputs)
+    )
+    layer = Layer(*channels, weights, dtype == "s8", Path[path.upper()], taps)
     return generate(ConvConfig(layer, rank, source, result, last, last), isa)
+
+
+def _recurrent(name: str, summary: str, *own: Option) -> None:
+    @_entry(
+        name,
+        f"{summary} over a whole sequence",
+        Option("inputs", 64, "features of a step"),
+        Option("hidden", 64, "hidden units"),
+        Option("dtype", "f32", "of the weights", ("f32", "bf16", "f16", "s8")),
+        Option("backward", False, "the backward pass (f32 and bf16)"),
+        Option("team", False, "for threads that share each step"),
+        *own,
+    )
+    def build(
+        isa: Isa, inputs: int, hidden: int, dtype: str, backward: bool, team: bool, **options: Any
+    ) -> Kernel:
+        from jitgen.kernels.rnn import backward as backward_pass
+        from jitgen.kernels.rnn import forward
+        from jitgen.kernels.rnn.cell import Cell
+
+        options["linear_before_reset"] = not options.pop("reset_first", False)
+        kind, weights = name.removeprefix("au"), dtype_named(dtype)
+        cell = Cell(kind, inputs, hidden, weights=weights, **options)
+        if not backward:
+            codes = None if weights.is_float else dtype_named("u8")
+            return forward.generate(forward.ForwardConfig(cell, activations=codes, team=team), isa)
+        if dtype not in ("f32", "bf16"):
+            raise ValueError(f"--backward needs --dtype f32 or bf16; got {dtype}")
+        return backward_pass.generate(backward_pass.BackwardConfig(cell, team), isa)
+
+
+_RESET_FIRST = Option("reset_first", False, "reset the state before its product")
+_recurrent("gru", "a GRU", _RESET_FIRST)
+_recurrent(
+    "lstm",
+    "an LSTM",
+    Option("projection", 0, "outputs, if projected", lowest=0),
+    Option("peephole", False, "let the gates see the cell state"),
+)
+_recurrent(
+    "rnn", "an RNN", Option("nonlinearity", "tanh", "of the units", ("tanh", "relu", "sigmoid"))
+)
+_recurrent(
+    "augru",
+    "an AUGRU",
+    _RESET_FIRST,
+    Option("attention", "onednn", "the convention", ("onednn", "dien")),
+)

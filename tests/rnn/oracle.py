@@ -1,4 +1,4 @@
-"""The cells' equations in float64 PyTorch, a row and a step at a time. Autograd differentiates them."""
+"""The cells' equations in float64 PyTorch, a step at a time. Autograd differentiates them."""
 
 import numpy as np
 import torch
@@ -6,8 +6,8 @@ import torch
 import jitgen
 
 
-def exact(parameters, key, operand, layer, name):
-    return operand @ parameters[key].T
+def exact(parameters, key, bias, operand, layer, name):
+    return operand @ parameters[key].T + bias
 
 
 def tensor(array):
@@ -20,8 +20,9 @@ def as_tuple(states):
 
 def step(layer, p, index, ending, x, h, c, a, product):
     def linear(which, operand, name):
-        z = product(p, f"weight_{which}{ending}", operand, index, name)
-        return z + p.get(f"bias_{which}{ending}", 0)
+        key = f"weight_{which}{ending}"
+        bias = p.get(f"bias_{which}{ending}", torch.zeros(len(p[key]), dtype=torch.float64))
+        return product(p, key, bias, operand, index, name)
 
     def clip(z):
         return z if layer.clip is None else z.clamp(-layer.clip, layer.clip)

@@ -15,7 +15,7 @@ from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
 from jitgen.runtime.ops.reduce import api as reduce
-from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
 from jitgen.runtime.ops.rnn.schedule import MOST_PARTIALS, Schedule, backward_schedule, waves
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
 from jitgen.runtime.ops.rnn.sweep import Crew, sequence_arguments
@@ -56,8 +56,9 @@ class _Plan(NamedTuple):
 @cache.planned
 def _plan(cell: Cell, target: Target, steps: int, rows: int, thread_count: int) -> _Plan:
     schedule = backward_schedule(cell, target.isa, steps, rows, thread_count)
+    longest = backward_schedule(cell, target.isa, ENDLESS, rows, thread_count)
     return _Plan(
-        cache.load(backward.generate, BackwardConfig(cell, schedule.members > 1), target),
+        cache.load(backward.generate, BackwardConfig(cell, longest.members > 1), target),
         schedule,
         backward.scratch_bytes(cell, target.isa, schedule.chunk_slots, schedule.members),
         gradients.sums_offsets(cell, target.isa),

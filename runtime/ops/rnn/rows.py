@@ -7,7 +7,7 @@ import numpy as np
 from jitgen.kernels.rnn.batch import ROW_ENTRY_BYTES
 from jitgen.runtime.machine.arrays import Array, address
 
-_ENDLESS = 2**62
+ENDLESS = 2**62
 _KEPT_ROWS = 4096
 
 
@@ -62,7 +62,7 @@ class RowOrder:
 
 
 def _equal_rows(rows: int) -> Array:
-    table = np.full((rows, 2), _ENDLESS, np.int64)
+    table = np.full((rows, 2), ENDLESS, np.int64)
     table[:, 0] = np.arange(rows)
     return table
 

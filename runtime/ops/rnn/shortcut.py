@@ -3,6 +3,7 @@
 A frame takes the kernel a few microseconds, so the general path's checks would double it.
 """
 
+import math
 import struct
 from typing import Any, NamedTuple
 
@@ -115,6 +116,18 @@ class Shortcut:
             return None
         return self.advance(x, address(h), address(c)), (h, c)
 
+    def template(self) -> tuple[Function, list[bytes], dict[str, int], int]:
+        """For a native caller of one layer: the kernel, and its tasks without their addresses.
+
+        Also the bytes of each array that it writes, and how many of `scratch` must start as zeros.
+        """
+        ((function, tails, _, _, board),) = self._layers
+        head = _pack_head(0, *self._x_strides, 0, *self._y_strides, 0, 0, 0)
+        shapes = zip("yhc", [self._y_shape, *self._state_shapes])
+        sizes = {name: math.prod(shape) * _FLOAT32.itemsize for name, shape in shapes}
+        sizes["scratch"] = self._scratch_bytes
+        return function, [head + tail for tail in tails], sizes, len(board) if tails[1:] else 0
+
     def advance(self, x: Array, h: int, c: int) -> Array:
         """Update the states at these addresses, and return y."""
         try:
@@ -130,10 +143,10 @@ class Shortcut:
                 address(x), x_step, x_row, address(y), y_step, y_row,
                 h + h_offset, c + c_offset, spare[1],
             )  # fmt: skip
+            spare[2][: len(board)] = board
             if len(tails) == 1:
                 function.run(head + tails[0])
             else:
-                spare[2][: len(board)] = board
                 threads.run(function, [head + tail for tail in tails])
             x, x_step, x_row = y, y_step, y_row
         self._spare.append(spare)

@@ -11,7 +11,7 @@ from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
-from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
 from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, waves
 
 
@@ -37,7 +37,9 @@ def plan(
     config: ForwardConfig, target: Target, steps: int, rows: int, sweeps: int, thread_count: int
 ) -> Plan:
     schedule = forward_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
-    function = cache.load(forward.generate, config._replace(team=schedule.members > 1), target)
+    # The kernel for a team also runs alone, so that a new length never needs new code.
+    longest = forward_schedule(config.cell, target.isa, ENDLESS, rows, sweeps, thread_count)
+    function = cache.load(forward.generate, config._replace(team=longest.members > 1), target)
     size = forward.scratch_bytes(
         config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
     )
@@ -56,7 +58,7 @@ class Crew:
     def run(self, groups: Sequence[tuple[int, ...]]) -> None:
         """Give each group's arguments, whose last is `member`, to a team."""
         pack, members = self._function.pack, range(self._members)
-        for offset in self._offsets if len(members) > 1 else ():
+        for offset in self._offsets:
             self._scratch[offset : offset + len(members) * BOARD_BYTES_PER_MEMBER] = 0
         threads.run(self._function, [pack(*group[:-1], m) for group in groups for m in members])
 
