@@ -1,6 +1,6 @@
 """Running kernels on PyTorch's OpenMP workers.
 
-They spin for a while after each of PyTorch's operators, so a second pool would fight them for cores.
+They spin for a while after each operator, so a second pool would fight them for the cores.
 """
 
 import ctypes
@@ -11,10 +11,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from jitgen.isa import SSE41
-from jitgen.kernels.workers import generate_join
 from jitgen.runtime.machine import threads
-from jitgen.runtime.machine.native import Function, ffi
+from jitgen.runtime.machine.native import ffi
 from jitgen.runtime.machine.pool import MAX_THREADS
 
 Parameters = ParamSpec("Parameters")
@@ -44,7 +42,7 @@ def _hosts(count: int) -> threads.Hosts:
     if entry is None:
         return threads.Hosts(min(count, MAX_THREADS), None)
     parallel = ffi.cast("void(*)(size_t, char*, unsigned, unsigned)", entry)
-    join = Function(generate_join(None, SSE41))
+    join = threads.join_kernel()
 
     def run(job: bytearray, _wanted: int) -> None:
         # Always the whole team: libgomp ends the workers that a smaller one leaves out.

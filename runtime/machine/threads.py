@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from jitgen.arguments import layout
+from jitgen.isa import SSE41
 from jitgen.kernels import workers
 from jitgen.runtime.machine import dispatch, settings, tracing
 from jitgen.runtime.machine.cores import available_cores
@@ -19,7 +20,7 @@ _pack_job = layout(workers.Job).pack
 
 
 class Hosts(NamedTuple):
-    """Another library's threads. `run(job, threads)` has each call `generate_join`'s kernel."""
+    """Another library's threads. `run(job, threads)` has each call `join_kernel()`."""
 
     threads: int
     run: Callable[[bytearray, int], None] | None  # None: that many of jitgen's own
@@ -90,6 +91,12 @@ def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
     else:
         with pool.lock:
             pool.run(job, threads)
+
+
+@cache
+def join_kernel() -> Function:
+    """What each of another library's threads calls with a job, to work on it."""
+    return Function(workers.generate_join(None, SSE41))
 
 
 @cache
