@@ -71,7 +71,7 @@ def format_for(weights: DType, isa: Isa) -> Format:
     else:
         raise TypeError(f"weights must be f32, f16, bf16 or s8; got {weights}")
     width = 16 if weights == S8 and not isa.avx2 else isa.vector_bytes
-    needs_temporary = left == S16 or not isa.avx2
+    needs_temporary = left == S16 or weights == BF16 or not isa.avx2
     rows, vectors = (6, 4) if isa.avx512 else (6, 2) if needs_temporary else (4, 3)
     return Format(weights, left, group, width, rows, vectors)
 
@@ -103,6 +103,8 @@ class Tile:
         self.v = v = Vectors(asm, format.sums, format.width)
         self._across = [v] * (vectors - 1) + [Vectors(asm, format.sums, last_width or v.width)]
         self.sums = [[start(u, row, i) for i, u in enumerate(self._across)] for row in range(rows)]
+        widens_pairs = format.weights == BF16 and format.left == F32
+        self._high_half = v.bits(0xFFFF0000).copy() if widens_pairs else None
 
     @classmethod
     def over(
@@ -149,28 +151,33 @@ class Tile:
 
     def add_group(self, rows: Sequence[Memory], columns: Sequence[Memory]) -> None:
         """Add one group of the depth, wherever each row's and each vector's values are."""
-        for part in range(self.format.left_bytes // 4):
-            if len(rows) < len(columns):  # hold whichever side is shorter
-                factors = [self.v.broadcast(row + 4 * part) for row in rows]
-                for vector, column in enumerate(columns):
-                    weights = self._weights(self._across[vector], column, part)
-                    for sums, factor in zip(self.sums, factors, strict=True):
-                        self.add_product(sums[vector], factor, weights)
-            else:
-                held = [self._weights(v, column, part) for v, column in zip(self._across, columns)]
-                for sums, row in zip(self.sums, rows, strict=True):
-                    factor = self.v.broadcast(row + 4 * part)
-                    for total, weights in zip(sums, held, strict=True):
-                        self.add_product(total, factor, weights)
+        parts, across = range(self.format.left_bytes // 4), list(zip(self._across, columns))
+        if len(rows) * len(parts) < len(columns):  # hold whichever side is shorter
+            factors = [[self.v.broadcast(row + 4 * part) for row in rows] for part in parts]
+            for vector, (v, column) in enumerate(across):
+                packed = self._load(v, column)
+                for part in parts:
+                    weights = self._part(packed, part)
+                    for totals, factor in zip(self.sums, factors[part], strict=True):
+                        self.add_product(totals[vector], factor, weights)
+            return
+        for part in parts:
+            held = [self._part(self._load(v, column), part) for v, column in across]
+            for totals, row in zip(self.sums, rows, strict=True):
+                factor = self.v.broadcast(row + 4 * part)
+                for total, weights in zip(totals, held, strict=True):
+                    self.add_product(total, factor, weights)
 
-    def _weights(self, v: Vectors, source: Memory, part: int) -> Vec:
-        format = self.format
-        if format.left == S16:
-            return v.of(S16).load(source, format.weights)
-        if format.weights == BF16 and format.left == F32:
-            pairs = v.integers().load(source)
-            return (pairs & pairs.v.bits(0xFFFF0000) if part else pairs << 16).view(F32)
-        return v.load(source, F16 if format.weights == F16 else None)
+    def _load(self, v: Vectors, source: Memory) -> Vec:
+        if self.format.left == S16:
+            return v.of(S16).load(source, self.format.weights)
+        return v.load(source, F16 if self.format.weights == F16 else None)
+
+    def _part(self, packed: Vec, part: int) -> Vec:
+        """One of a pair of bfloat16 weights as float32; any other weights as they are."""
+        if self._high_half is None:
+            return packed
+        return packed & self._high_half if part else (packed.view(S32) << 16).view(F32)
 
     def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
         left, factor = self.format.left, total.v.value(factor)
