@@ -1,7 +1,5 @@
 """`jitgen demo`: a recurrent layer and three kernels, each checked against NumPy and timed."""
 
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -30,6 +28,7 @@ class _Act(NamedTuple):
     inputs: Sequence[Array]
     jitgen: Callable[..., Any]
     numpy: Callable[..., Any]
+    scale: float = 1e-30  # errors are relative to this, if every exact value is smaller
 
 
 def run(path: Path | None = None) -> int:
@@ -42,7 +41,7 @@ def run(path: Path | None = None) -> int:
     with np.errstate(all="ignore"):
         for act in _acts(data):
             exact = act.numpy(*(array.astype(np.float64) for array in act.inputs))
-            error = _error(act.jitgen(*act.inputs), exact)
+            error = _error(act.jitgen(*act.inputs), exact, act.scale)
             ours, theirs = (
                 1e6 * time_round(partial(call, *act.inputs), _SECONDS)
                 for call in (act.jitgen, act.numpy)
@@ -83,12 +82,15 @@ def _acts(data: Array | None) -> Iterator[_Act]:
         lambda *inputs: tuple(gate_gradients(*inputs).values()),
     )
 
-    image = data if data is not None and data.ndim == 3 else np.resize(matrix, (28, 28, 60))
+    image = np.resize(matrix, (28, 28, 60))
+    if data is not None and data.ndim == 3:
+        image = data[:256, :256].copy()
     stage = partial(jitgen.conv_bwd_trans, block=16, pads=((1, 1), (1, 1)))
     yield _Act("convolution staging", _by(image.shape), [image], stage, _numpy_staging)
 
     row_sums = partial(jitgen.sum, axis=1), partial(np.sum, axis=1)
-    yield _Act("row sums", _by(matrix.shape), [matrix], *row_sums)
+    uncancelled = abs(finite).reshape(matrix.shape).sum(axis=1, dtype=np.float64).max()
+    yield _Act("row sums", _by(matrix.shape), [matrix], *row_sums, scale=uncancelled or 1)
 
 
 def _numpy_gru(parameters: dict[str, Array], x: Array) -> Array:
@@ -112,16 +114,16 @@ def _numpy_staging(image: Array) -> Array:
     return np.moveaxis(padded.reshape(*padded.shape[:2], -1, 16), 2, 0).copy()
 
 
-def _error(result: Any, exact: Any) -> float:
+def _error(result: Any, exact: Any, scale: float) -> float:
     """The largest difference over the largest value. What is not finite must be the same."""
     if isinstance(exact, tuple):
-        return max(map(_error, result, exact))
+        return max(_error(ours, theirs, scale) for ours, theirs in zip(result, exact))
     rounded = exact.astype(np.float32)
     finite = np.isfinite(rounded)
     if not np.array_equal(result[~finite], rounded[~finite], equal_nan=True):
         return np.inf
     difference = abs(result[finite] - exact[finite]).max(initial=0)
-    return float(np.nan_to_num(difference, nan=np.inf) / (abs(exact[finite]).max(initial=0) or 1))
+    return float(np.nan_to_num(difference, nan=np.inf) / abs(exact[finite]).max(initial=scale))
 
 
 def _read(path: Path) -> tuple[Array, str]:
@@ -135,7 +137,7 @@ def _read(path: Path) -> tuple[Array, str]:
                 named = {f"{name} from {path.name}": content[name] for name in content}
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except Exception:  # a damaged file fails in NumPy, zipfile, zlib or Python's own parser
         raise ValueError(f"{path} is not an intact .npy or .npz file of numbers") from None
     usable = {
         name: array

@@ -63,11 +63,15 @@ def test_the_demo_takes_a_users_data(run):
     np.save("photo.npy", rng.integers(0, 256, (20, 30, 3), np.uint8))
     np.save("gaps.npy", [[1, np.nan, 2], [np.inf, 0, 1e300], [1, 2, 3]])
     np.save("one.npy", 0)
+    np.save("centred.npy", (noise := rng.standard_normal(10**5)) - noise.mean())
+    np.save("outlier.npy", np.append(1e20, noise))
     np.savez("model.npz", names=["a"], bias=np.ones(3), weight=rng.standard_normal((50, 70)).T)
     for name, shown in [
         ("photo.npy", "20 x 30 x 3 uint8"),
         ("gaps.npy", "3 x 3 float64"),
         ("one.npy", "1 int64"),
+        ("centred.npy", "100000 float64"),
+        ("outlier.npy", "100001 float64"),
         ("model.npz", "weight from model.npz"),
     ]:
         status, output, _ = run(f"demo {name}")
@@ -89,10 +93,11 @@ def test_the_demo_fails_on_a_wrong_result(run, monkeypatch):
         ("demo text.npy", "not an intact"),
         ("demo cut.npy", "not an intact"),
         ("demo cut.npz", "not an intact"),
+        ("demo header.npy", "not an intact"),
         ("demo objects.npy", "not an intact"),
         ("demo words.npy", "no array of real numbers"),
         ("dump", "KERNEL"),
-        ("dump gru", "gru-lbr-bwd"),
+        ("dump nothing", "gru-lbr-bwd"),
         ("dump gru-lbr-bwd --isa neon", "avx512_bf16"),
         ("dump gru-lbr-bwd --hidden 0", "--hidden: must be from 1 to"),
         ("dump gru-lbr-bwd -o missing/code", "missing/code"),
@@ -102,6 +107,7 @@ def test_the_demo_fails_on_a_wrong_result(run, monkeypatch):
 def test_a_mistake_gets_one_line(run, tmp_path, line, message):
     (tmp_path / "empty.npy").touch()
     (tmp_path / "text.npy").write_text("1, 2, 3")
+    (tmp_path / "header.npy").write_bytes(b"\x93NUMPY\x01\x00\x04\x00{'(\n")
     np.save("objects.npy", [None])
     np.save("words.npy", ["a"])
     for name, save in ("cut.npy", np.save), ("cut.npz", np.savez):

@@ -45,7 +45,7 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
         case PostGemm():
             yield Job(
                 "function",
-                partial(jitgen.gru_lbr_bwd_postgemm, **data),
+                partial(jitgen.gru_lbr_bwd_postgemm, *data.values()),
                 lambda r: {name: getattr(r, name) for name in ("d_gates", "d_cell", "d_h_prev")},
             )
         case Staging():

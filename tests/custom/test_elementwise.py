@@ -99,6 +99,12 @@ def test_out_may_overlap_the_inputs_or_be_strided():
         assert (memory == expected).all()
 
 
+def test_rows_more_than_2_to_the_31_bytes_apart(isa):
+    x = np.zeros((2, 2**31 + 64), np.uint8)[:, :21]  # the untouched pages cost nothing
+    x[:] = [[1], [2]]
+    assert axpy(3, x, 1).tolist() == [[4] * 21, [7] * 21]
+
+
 def test_scalars_and_empty_arrays():
     assert repr(axpy(2, 3, 4)) == "np.float32(10.0)"
     assert axpy(2, np.ones((0, 3)), np.ones(3)).shape == (0, 3)
