@@ -5,7 +5,8 @@ import subprocess
 import iced_x86 as iced
 import pytest
 
-from jitgen.isa import AVX2_VNNI, AVX512_BF16
+from jitgen.isa import AVX2_VNNI, AVX512_BF16, SSE41
+from jitgen.kernels.catalog import KERNELS
 from jitgen.linker import link
 from jitgen.operands import RAX, RDI, Align, Comment, Data, Label, Masked, Memory
 from tests.generator.random_instructions import draw, forms_on
@@ -89,3 +90,30 @@ def test_gnu_as_agrees_on_every_form(isa, tmp_path):
     theirs = map(meaning, iced.Decoder(64, assemble(program, tmp_path)))
     ours = map(meaning, iced.Decoder(64, program.code))
     assert [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]] == []
+
+
+@pytest.mark.parametrize("isa", [SSE41, AVX2_VNNI, AVX512_BF16], ids=repr)
+@pytest.mark.parametrize("name", KERNELS)
+def test_gnu_as_agrees_on_every_listed_kernel(name, isa, tmp_path):
+    def meanings(code):
+        """Up to the constants. Distances and padding depend on the encodings chosen."""
+        for decoded in iced.Decoder(64, code):
+            if decoded.mnemonic == iced.Mnemonic.RET:
+                return
+            if decoded.is_ip_rel_memory_operand:
+                place, size = (
+                    decoded.memory_displacement,
+                    iced.MemorySizeExt.size(decoded.memory_size),
+                )
+                yield code[place : place + size]
+                decoded.memory_displacement = 0
+            if decoded.op0_kind == iced.OpKind.NEAR_BRANCH64:
+                yield (
+                    decoded.mnemonic,
+                    iced.Decoder(64, code[decoded.near_branch64 :]).decode().mnemonic,
+                )
+            elif decoded.mnemonic != iced.Mnemonic.NOP:
+                yield meaning(decoded)
+
+    program = KERNELS[name].generate(isa).program
+    assert list(meanings(assemble(program, tmp_path))) == list(meanings(program.code))
