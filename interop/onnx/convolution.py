@@ -1,0 +1,106 @@
+"""ConvTranspose nodes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jitgen
+from jitgen.interop.onnx.nodes import FLOATS, Array, Node, Shape, Unsupported, Value
+from jitgen.runtime.ops.ort.call import Call
+
+_PER_AXIS = ("kernel_shape", "strides", "dilations", "output_padding")
+_ATTRIBUTES = {*_PER_AXIS, "auto_pad", "group", "output_shape", "pads"}
+_LEAST_PRODUCTS = 2**20
+
+
+class _Axis(NamedTuple):
+    padding: tuple[int, int]
+    computed: int
+    outputs: int  # more than `computed` when `output_shape` reaches past every input
+
+
+class Convolution:
+    def __init__(self, node: Node) -> None:
+        node.require(FLOATS, _ATTRIBUTES)
+        attributes, rank = node.attributes, _rank(node)
+        self._auto_pad = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+        self._groups = attributes.get("group", 1)
+        self._kernel = tuple(attributes.get("kernel_shape", ()))
+        self._strides = attributes.get("strides", [1] * rank)
+        self._dilations = attributes.get("dilations", [1] * rank)
+        self._output_padding = attributes.get("output_padding", [0] * rank)
+        self._pads = attributes.get("pads", [0] * 2 * rank)
+        self._output_shape = attributes.get("output_shape", [None] * rank)
+        for name in (*_PER_AXIS, "output_shape", "pads"):
+            values, count = attributes.get(name), 2 * rank if name == "pads" else rank
+            if values is not None and (len(values) != count or min(values) < 0):
+                raise Unsupported(f"{name}={values}")
+        if self._auto_pad != "NOTSET" and any(self._pads):
+            raise Unsupported("both auto_pad and pads")
+        for extra, *steps in zip(self._output_padding, self._strides, self._dilations):
+            if extra >= max(steps):
+                raise Unsupported(f"output_padding={self._output_padding}")
+
+        self._constant = node.constant(1, 2)
+        self._prepared: tuple[object, Callable[..., Array]] | None = None
+        x, weight = node.inputs[0] or Value(), node.inputs[1] or Value()
+        per_input = weight._replace(shape=weight.shape and weight.shape[1:]).size
+        self.worthwhile = x.size * per_input >= _LEAST_PRODUCTS
+
+    def __call__(self, call: Call) -> None:
+        x, weight, bias = map(call.input, range(3))
+        rank, kernel = len(self._strides), weight.shape[2:]
+        if x.ndim != rank + 2 or weight.ndim != rank + 2:
+            raise ValueError(
+                f"X and W must have {rank + 2} axes; got shapes {x.shape} and {weight.shape}"
+            )
+        if self._kernel and self._kernel != kernel:
+            raise ValueError(f"W must end in kernel_shape, {self._kernel}; got {weight.shape}")
+        axes = [self._axis(i, x.shape[2 + i], kernel[i]) for i in range(rank)]
+        padding, computed, outputs = zip(*axes)
+        if min(outputs) < 1:
+            raise ValueError(f"X of shape {x.shape} leaves no output after padding {padding}")
+        convolve = self._function(weight, bias, padding)
+        y = call.output(0, (len(x), weight.shape[1] * self._groups, *outputs))
+        if computed != outputs:
+            y[...] = 0 if bias is None else bias.reshape(-1, *[1] * rank)
+            y = y[..., *map(slice, computed)]
+        convolve(x, out=y)
+
+    def _axis(self, axis: int, size: int, taps: int) -> _Axis:
+        stride, dilation = self._strides[axis], self._dilations[axis]
+        extra, wanted = self._output_padding[axis], self._output_shape[axis]
+        full = (size - 1) * stride + (taps - 1) * dilation + 1 + extra
+        if wanted is None and not self._auto_pad.startswith("SAME"):
+            before, after = self._pads[axis :: len(self._strides)]
+        else:
+            total = max(0, full - (size * stride if wanted is None else wanted))
+            before = total // 2 if self._auto_pad == "SAME_UPPER" else total - total // 2
+            after = total - before
+        computed = full - before - after
+        return _Axis((before, after), computed, computed if wanted is None else wanted)
+
+    def _function(
+        self, weight: Array, bias: Array | None, padding: Sequence[Shape]
+    ) -> Callable[..., Array]:
+        options: dict[str, Any] = {
+            "stride": self._strides,
+            "padding": padding,
+            "output_padding": self._output_padding,
+            "groups": self._groups,
+            "dilation": self._dilations,
+        }
+        if not self._constant:
+            return partial(jitgen.conv_transpose, weight=weight, bias=bias, **options)
+        prepared = self._prepared
+        if prepared is None or prepared[0] != padding:  # `output_shape` ties it to X's size
+            prepared = self._prepared = padding, jitgen.ConvTranspose(weight, bias, **options)
+        return prepared[1]
+
+
+def _rank(node: Node) -> int:
+    ranks = [len(value.shape) - 2 for value in node.inputs[:2] if value and value.shape]
+    ranks += [len(node.attributes[name]) for name in _PER_AXIS if name in node.attributes]
+    if not ranks or not 1 <= ranks[0] <= 3:
+        raise Unsupported(f"{ranks[0] if ranks else 'an unknown number of'} spatial axes")
+    return ranks[0]

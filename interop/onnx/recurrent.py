@@ -1,0 +1,144 @@
+"""RNN, GRU and LSTM nodes."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from jitgen.interop.onnx.nodes import FLOATS, Array, Node, Unsupported, Value
+from jitgen.runtime.ops.ort.call import Call
+from jitgen.runtime.ops.rnn import core
+from jitgen.runtime.ops.rnn.shortcut import Shortcuts
+from jitgen.runtime.ops.rnn.spec import make_spec, suffix
+from jitgen.runtime.ops.rnn.weights import Weights
+
+_X, _W, _R, _B, _LENGTHS, _H, _C, _P = range(8)
+# Where ONNX keeps each of jitgen's gates: it orders a GRU's z, r, h and an LSTM's i, o, f, c.
+_GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}
+_PEEPHOLES = [0, 2, 1]
+_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_ATTRIBUTES = {"activations", "clip", "direction", "hidden_size", "layout", "output_sequence"}
+_OWN_ATTRIBUTE = {"RNN": "activation_alpha", "GRU": "linear_before_reset", "LSTM": "input_forget"}
+_LEAST_PRODUCTS = 2**22  # for a call that must enter Python
+
+
+class Recurrent:
+    def __init__(self, node: Node) -> None:
+        node.require(FLOATS, {*_ATTRIBUTES, _OWN_ATTRIBUTE[node.op_type]})
+        node.choice("input_forget", 0)
+        direction = node.choice("direction", "forward", "reverse", "bidirectional")
+        clip = node.attributes.get("clip")
+        if clip is not None and not clip > 0:
+            raise Unsupported(f"clip={clip}")
+        self._kind = node.op_type
+        self._units = node.attributes.get("hidden_size")
+        self._directions = 2 if direction == "bidirectional" else 1
+        self._batch_first = bool(node.choice("layout", 0, 1))
+        self._options: dict[str, Any] = {
+            "batch_first": self._batch_first,
+            "bidirectional": direction == "bidirectional",
+            "reverse": direction == "reverse",
+            "clip": None if clip == np.inf else clip,
+            "linear_before_reset": bool(node.attributes.get("linear_before_reset", 0)),
+            **_activation_options(node, self._directions),
+        }
+        self._constant = node.constant(_W, _R, _B, _P)
+        self._prepared: Shortcuts | None = None
+        plain = self._directions == 1 and node.inputs[_LENGTHS] is None
+        replayable = plain and node.element == TensorProto.FLOAT
+        # Weights that may change would be reordered and packed for every run.
+        self.worthwhile = self._constant and (replayable or _products(node) >= _LEAST_PRODUCTS)
+
+    def __call__(self, call: Call) -> None:
+        x, lengths, h, c = map(call.input, (_X, _LENGTHS, _H, _C))
+        prepared = self._prepared or self._prepare(call)
+        if x.ndim != 3:
+            raise ValueError(f"X must have three axes; got shape {x.shape}")
+        if self._batch_first:
+            h, c = (None if state is None else state.swapaxes(0, 1) for state in (h, c))
+        hx = (h, c) if self._kind == "LSTM" else h
+        shortcut = self._constant and lengths is None and prepared.find(x)
+        result = shortcut.call(x, hx) if shortcut else None
+        y, final = result or core.forward(prepared.weights, x, hx, lengths)
+
+        states = final if self._kind == "LSTM" else (final,)
+        if lengths is not None and not lengths.all():
+            for state in states:  # as in ONNX Runtime; the standard does not say
+                state[:, lengths == 0] = 0
+        y = y.reshape(*y.shape[:2], self._directions, states[0].shape[2])
+        if self._batch_first:
+            results = [y, *[state.swapaxes(0, 1) for state in states]]
+        else:
+            results = [y.swapaxes(1, 2), *states]
+        for position, values in enumerate(results):
+            if (output := call.output(position, values.shape)) is not None:
+                output[...] = values
+        if shortcut and result:
+            call.repeatable = shortcut, (_X, _H, _C)[: len(results)]
+
+    def _prepare(self, call: Call) -> Shortcuts:
+        w, r, bias, peephole = map(call.input, (_W, _R, _B, _P))
+        if w.ndim != 3 or r.ndim != 3:
+            raise ValueError(f"W and R must have three axes; got shapes {w.shape} and {r.shape}")
+        gates, units = _GATES[self._kind], self._units or r.shape[2]
+        rows = len(gates) * units
+        for name, array, shape in (
+            ("W", w, (self._directions, rows, w.shape[2])),
+            ("R", r, (self._directions, rows, units)),
+            ("B", bias, (self._directions, 2 * rows)),
+            ("P", peephole, (self._directions, 3 * units)),
+        ):
+            if array is not None and array.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}; got {array.shape}")
+        spec = make_spec(
+            self._kind.lower(),
+            w.shape[2],
+            units,
+            bias=bias is not None,
+            peephole=peephole is not None,
+            dtype=w.dtype,
+            **self._options,
+        )
+        parameters = {}
+        for direction in range(self._directions):
+            own = {"weight_ih": (w[direction], gates), "weight_hh": (r[direction], gates)}
+            if bias is not None:
+                own["bias_ih"] = bias[direction, :rows], gates
+                own["bias_hh"] = bias[direction, rows:], gates
+            if peephole is not None:
+                own["weight_ch"] = peephole[direction], _PEEPHOLES
+            for name, (array, order) in own.items():
+                parameters[name + suffix(0, direction)] = _reordered(array, order)
+        prepared = Shortcuts(Weights(spec, parameters, reused=self._constant))
+        if self._constant:
+            self._prepared = prepared
+        return prepared
+
+
+def _reordered(array: Array, order: list[int]) -> Array:
+    """A copy, with the equal blocks of the first axis in this order."""
+    return array.reshape(len(order), -1)[order].reshape(array.shape)
+
+
+def _activation_options(node: Node, directions: int) -> dict[str, Any]:
+    given = node.attributes.get("activations", [])
+    names = [name.lower() for name in given]
+    alphas = node.attributes.get("activation_alpha", [])
+    if node.op_type != "RNN":
+        if names not in ([], _ACTIVATIONS[node.op_type] * directions):
+            raise Unsupported(f"activations={given}")
+        return {}
+    name = names[0] if names else "tanh"
+    # The standard's default lists two even for one direction.
+    if names in ([], [name] * directions, [name] * 2):
+        if name in ("tanh", "relu", "sigmoid") and not alphas:
+            return {"nonlinearity": name}
+        if name == "leakyrelu" and len(alphas) == len(names) and len(set(alphas)) == 1:
+            return {"nonlinearity": "relu", "negative_slope": alphas[0]}
+    raise Unsupported(f"activations={given} with activation_alpha={alphas}")
+
+
+def _products(node: Node) -> float:
+    """The multiply-adds of a run."""
+    x, w, r = (node.inputs[position] or Value() for position in (_X, _W, _R))
+    return x._replace(shape=x.shape and x.shape[:2]).size * (w.size + r.size)

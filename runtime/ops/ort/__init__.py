@@ -1,0 +1,1 @@
+"""Running inside an ONNX Runtime session, as a custom operator."""

@@ -1,0 +1,74 @@
+"""A running node's inputs and outputs, as arrays over ONNX Runtime's own memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy import ndarray
+
+from jitgen.runtime.machine import threads
+from jitgen.runtime.ops.ort import replay
+from jitgen.runtime.ops.ort.c_api import DTYPES, Api, ffi
+from jitgen.runtime.ops.ort.replay import Shape
+from jitgen.runtime.ops.rnn.shortcut import Shortcut
+
+_MOST_AXES = 64  # NumPy's limit
+_ORIGIN = 1  # NumPy takes a buffer at address 0 for no buffer
+_MEMORY = memoryview(ffi.buffer(ffi.cast("char *", _ORIGIN), 2**62))
+
+
+class Call:
+    """What an operator works on. The arrays are valid only until it returns."""
+
+    def __init__(
+        self, api: Api, element: int, inputs: list[int], outputs: list[int], thread_count: int
+    ) -> None:
+        self.context = 0
+        self.hosts = threads.Hosts(thread_count, self._share)
+        # Set by an operator whose call was just a shortcut, on the inputs at these positions.
+        self.repeatable: tuple[Shortcut, Sequence[int]] | None = None
+        self.output_shapes: dict[int, Shape] = {}
+        self._api, self._dtype, self._inputs, self._outputs = api, DTYPES[element], inputs, outputs
+        self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
+
+    def input(self, position: int) -> Any:
+        """None if the node leaves it out."""
+        if position not in self._inputs:
+            return None
+        api, word = self._api, self._word
+        api.check(api.KernelContext_GetInput(self.context, position, word))
+        value = word[0]
+        api.check(api.GetTensorTypeAndShape(value, word))
+        info = word[0]
+        api.GetDimensionsCount(info, word)
+        rank, word[0] = word[0], 0
+        api.GetDimensions(info, self._shape, _MOST_AXES)
+        api.GetTensorElementType(info, word)
+        api.ReleaseTensorTypeAndShapeInfo(info)
+        if word[0] not in DTYPES or rank > _MOST_AXES:
+            raise TypeError(
+                f"input {position} must hold real numbers on at most {_MOST_AXES} axes; "
+                f"got element type {word[0]} on {rank}"
+            )
+        return self._array(value, ffi.unpack(self._shape, rank), DTYPES[word[0]])
+
+    def output(self, position: int, shape: Shape) -> Any:
+        """None if the node leaves it out."""
+        if position not in self._outputs:
+            return None
+        api, word = self._api, self._word
+        api.check(api.KernelContext_GetOutput(self.context, position, shape, len(shape), word))
+        self.output_shapes[position] = shape
+        return self._array(word[0], shape, self._dtype)
+
+    def _array(self, value: int, shape: Sequence[int], dtype: Any) -> Any:
+        self._api.check(self._api.GetTensorMutableData(value, self._word))
+        if data := self._word[0]:
+            return ndarray(shape, dtype, _MEMORY, data - _ORIGIN)
+        return ndarray(shape, dtype)  # an empty tensor has no memory
+
+    def _share(self, job: bytearray, count: int) -> None:
+        """On the session's own threads, so that two pools never spin against each other."""
+        api, shared = self._api, ffi.from_buffer(job)
+        api.check(
+            api.KernelContext_ParallelFor(self.context, replay.join().address, count, 0, shared)
+        )
