@@ -117,14 +117,16 @@ def _power(mantissa: Vec, exponent: Vec, power: Fraction, precise: bool) -> Numb
     centred, exponent = mantissa * (1 - above * 0.5), exponent + above
     s = (centred - 1) / (centred + 1)
     log2 = s * _series(s * s, _LOG2_SERIES if precise else _LOG2_SERIES[:5])
-    # The power's leading bits multiply the exponent exactly, so that no fraction is lost.
+    # The leading bits of both factors multiply exactly, so that no fraction is lost.
     fraction, scale = math.frexp(power)
     leading = math.ldexp(round(fraction * 2**26), scale - 26)
+    if power < 2**-16:  # the root of a huge order, whose exponent has many bits
+        top = exponent & v.bits(2**64 - 2**27)
+        log2, exponent = log2 + (exponent - top), top
     product = exponent * leading
     whole = v.round(product)
-    rest = v.fma(
-        log2, float(power), v.fma(exponent, float(power - Fraction(leading)), product - whole)
-    )
+    rest = v.fma(exponent, float(power - Fraction(leading)), product - whole)
+    rest = v.fma(log2, float(power), rest)
     carry = v.round(rest)
     ordinary = (mantissa > 0) & (mantissa < math.inf)
     result = _series(rest - carry, _EXP2_SERIES if precise else _EXP2_SERIES[:9])

@@ -76,7 +76,9 @@ def assert_reduces(name, a, axis, **options):
         exact = (a if a.dtype.kind in "iu" else a.astype(np.float64)).astype(np.longdouble)
         expected = function(exact, axis=axis, **options)
         scale = abs(function(abs(exact), axis=axis, **options))
-        roundings = a.size // got.size if name == "prod" else 4 / min(options.get("ord", 1), 1)
+        roundings = (
+            a.size // (got.size or 1) if name == "prod" else 4 / min(options.get("ord", 1), 1)
+        )
         working = epsilon(np.float64 if dtype.itemsize == 8 else np.float32)
         allowed = scale * roundings * working + abs(expected) * epsilon(dtype)
         allowed += float(ml_dtypes.finfo(dtype).smallest_subnormal)

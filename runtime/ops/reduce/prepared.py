@@ -45,7 +45,7 @@ class Prepared:
         out_shape, out_strides, out_dtype = placement.out or (None, (), None)
         recipe, axes = (
             recipe_for(name, dtype, options, out_dtype),
-            _reduced_axes(name, axis, len(shape)),
+            reduced_axes(name, axis, len(shape)),
         )
         reduced = tuple(Axis(shape[index], (strides[index],)) for index in axes)
         kept = [
@@ -108,7 +108,7 @@ class Prepared:
 prepare = cache.planned(Prepared)
 
 
-def _reduced_axes(name: str, axis: Axes, ndim: int) -> Shape:
+def reduced_axes(name: str, axis: Axes, ndim: int) -> Shape:
     if axis is None:
         return tuple(range(ndim))
     if ndim == 0 and axis in (0, -1) and name not in ("mean", "vector_norm"):  # as NumPy allows
