@@ -223,6 +223,7 @@ def test_few_rows_read_the_weights_unpacked(kind, options, isa, guard):
     ("layer", "steps", "rows"),
     [
         (LSTM(40, 300, proj_size=200, peephole=True), 7, 1),
+        (LSTM(100, 100), 1, 40),
         (GRU(300, 300, linear_before_reset=False), 5, 9),
         (AUGRU(20, 36, bidirectional=True), 9, 300),
     ],

@@ -58,7 +58,11 @@ def _plan(cell: Cell, target: Target, steps: int, rows: int, thread_count: int) 
     schedule = backward_schedule(cell, target.isa, steps, rows, thread_count)
     longest = backward_schedule(cell, target.isa, ENDLESS, rows, thread_count)
     return _Plan(
-        cache.load(backward.generate, BackwardConfig(cell, longest.members > 1), target),
+        cache.load(
+            backward.generate,
+            BackwardConfig(cell, max(schedule.members, longest.members) > 1),
+            target,
+        ),
         schedule,
         backward.scratch_bytes(cell, target.isa, schedule.chunk_slots, schedule.members),
         gradients.sums_offsets(cell, target.isa),

@@ -38,8 +38,11 @@ def plan(
 ) -> Plan:
     schedule = forward_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
     # The kernel for a team also runs alone, so that a new length never needs new code.
-    longest = forward_schedule(config.cell, target.isa, ENDLESS, rows, sweeps, thread_count)
-    function = cache.load(forward.generate, config._replace(team=longest.members > 1), target)
+    team = any(
+        forward_schedule(config.cell, target.isa, length, rows, sweeps, thread_count).members > 1
+        for length in (1, steps, ENDLESS)
+    )
+    function = cache.load(forward.generate, config._replace(team=team), target)
     size = forward.scratch_bytes(
         config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
     )
