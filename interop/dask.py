@@ -105,11 +105,15 @@ class _Reduction:
     def exact(self) -> bool:
         return self.dtype.kind in "iub" or self.name in ("max", "min")
 
-    def of_chunk(self, chunk: Any, axis: tuple[int, ...], keepdims: bool) -> _Partial:
+    def of_chunk(
+        self, chunk: Any, axis: tuple[int, ...], keepdims: bool, computing_meta: bool = False
+    ) -> Any:
+        if computing_meta:  # Dask only wants to know what kind of array the chunks are
+            return chunk
         terms = math.prod(chunk.shape[index] for index in axis)
         if not terms:
             return _Partial(0, jitgen.sum(chunk, axis, keepdims=True))
-        options = self.options | {"axis": axis, "keepdims": True}
+        options: dict[str, Any] = self.options | {"axis": axis, "keepdims": True}
         if self.name != "mean" or self.exact:
             return _Partial(terms, self._apply(chunk, options))
         total = self._apply(chunk, options | {"dtype": options["dtype"] or _float_for(chunk)})

@@ -49,7 +49,7 @@ class Finisher:
         for index, word in enumerate(words):
             target = self.tile.addresses[TARGET] + index * size
             source = self.asm.address_of(word)
-            _copy(self.asm, self.tile.count, size, (target, stride), (source, self.dtype.size))
+            _copy(self.asm, self.tile.length, size, (target, stride), (source, self.dtype.size))
 
     def _complete_totals(self) -> None:
         finish, arithmetic = self.config.finish, arithmetic_of(self.config.formula)
@@ -86,7 +86,7 @@ class Finisher:
     def _fetch_operand(self, stream: int) -> None:
         buffer = self.asm.address_of(self._operand), F32.size
         operand = self.tile.addresses[stream], self.walk.stride(stream)
-        _copy(self.asm, self.tile.count, F32.size, buffer, operand)
+        _copy(self.asm, self.tile.length, F32.size, buffer, operand)
 
     def _convert(self, wanted: DType) -> None:
         """Integers may stay in 64 bits, of which the copy to the target takes the lowest."""
@@ -116,7 +116,7 @@ class Finisher:
 
     def _sweep(self, v: Vectors, dtype: DType, name: str) -> Iterator[tuple[Memory, Memory]]:
         """Where to load each vector, and where to store it as `dtype`."""
-        for index in self.asm.range(0, self.tile.count, v.lanes, name):
+        for index in self.asm.range(0, self.tile.length, v.lanes, name):
             yield (
                 self.values._replace(index=index.operand, scale=self.dtype.size),
                 self._spare._replace(index=index.operand, scale=dtype.size),

@@ -3,6 +3,7 @@
 No load is masked. Where an axis is not a whole number of vectors, the last overlaps the one before.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from jitgen import transfer
@@ -19,7 +20,7 @@ MARGIN = 128  # bytes before the arena: the identity, and a last vector that sta
 _INTERLEAVE = {1: "PUNPCK{}BW", 2: "PUNPCK{}WD", 4: "UNPCK{}PS", 8: "UNPCK{}PD"}
 
 
-class Accumulator:
+class Accumulator(ABC):
     def __init__(self, walk: Walk, config: Config, arena: Memory) -> None:
         asm, formula, layout = walk.asm, config.formula, config.layout
         self.asm, self.walk, self.config, self.arena = asm, walk, config, arena
@@ -30,8 +31,8 @@ class Accumulator:
         )
         self.v = Vectors(asm, formula.lanes, max(16, self.lanes * self.size))
 
-    def accumulate(self, tile: Tile) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def accumulate(self, tile: Tile) -> None: ...
 
     def reader(self, stride: Int) -> Reader:
         known = not self.config.layout.strided
@@ -60,8 +61,8 @@ class Rows(Accumulator):
         asm, walk, group = self.asm, self.walk, self.config.layout.group
         reader, stride = self.reader(walk.schedule.run_stride), walk.stride()
         row = tile.addresses[SOURCE].copy()
-        last_row = row + (tile.count - 1) * stride
-        for output in asm.range(0, tile.count, group, "rows"):
+        last_row = row + (tile.length - 1) * stride
+        for output in asm.range(0, tile.length, group, "rows"):
             rows = []
             for _ in range(group):
                 rows.append(row.at_most(last_row))  # an incomplete group repeats its last row
@@ -148,7 +149,7 @@ class Columns(Accumulator):
 
     def accumulate(self, tile: Tile) -> None:
         asm, arithmetic = self.asm, self.arithmetic
-        slots = (tile.count + (self.lanes - 1)) & -self.lanes
+        slots = (tile.length + (self.lanes - 1)) & -self.lanes
         level_bytes = slots * self.size
         cascade = Cascade(self.walk, asm.address_of(self.arena), level_bytes)
         for block in cascade.blocks():
@@ -160,13 +161,13 @@ class Columns(Accumulator):
                     self.store(places[0], arithmetic.combine(*map(self.load, places)))
         asm.comment("move the last vector to where it overlaps")
         last = self.load(self.in_arena(slots - self.lanes))
-        self.store(self.in_arena(tile.count - self.lanes), last)
+        self.store(self.in_arena(tile.length - self.lanes), last)
 
     def _one_block(self, tile: Tile, block: Block, totals: Int) -> None:
         asm, arithmetic = self.asm, self.arithmetic
         reader, rows = self.reader(self.walk.stride()), Stride(asm, self.walk.schedule.run_stride)
         row, left = tile.addresses[SOURCE] + block.offset, block.length
-        last_slot = tile.count - self.lanes
+        last_slot = tile.length - self.lanes
         # The first rows join the identity, which a mask of zero makes every slot read.
         identity, blank = arithmetic.identity(self.v), self.arena + -MARGIN
         self.store(blank, identity)
@@ -192,7 +193,7 @@ class Columns(Accumulator):
             left = left % depth
 
     def _slots(self, tile: Tile, name: str) -> Iterator[Int]:
-        return self.asm.range(0, tile.count, self.lanes, name)
+        return self.asm.range(0, tile.length, self.lanes, name)
 
 
 class Packed(Accumulator):
@@ -202,8 +203,8 @@ class Packed(Accumulator):
         v, length = self.v, self.config.layout.group
         element, per_half = self.config.source.dtype.size, 16 // self.size
         reader = Reader(v.fitting(per_half), self.config, per_half, element)
-        last_slot, identity = tile.count - self.lanes, self.arithmetic.identity(v)
-        for slot in self.asm.range(0, tile.count, self.lanes, "rows"):
+        last_slot, identity = tile.length - self.lanes, self.arithmetic.identity(v)
+        for slot in self.asm.range(0, tile.length, self.lanes, "rows"):
             output = slot.at_most(last_slot)
             first = tile.addresses[SOURCE].at(output * (length * element))
             pieces = []
@@ -218,7 +219,7 @@ class Packed(Accumulator):
             self.store(self.in_arena(output), total)
 
 
-LAYOUTS = {"rows": Rows, "columns": Columns, "packed": Packed}
+LAYOUTS: dict[str, type[Accumulator]] = {"rows": Rows, "columns": Columns, "packed": Packed}
 
 
 def words_at(place: Memory, config: Config) -> list[Memory]:
@@ -240,11 +241,11 @@ def _column(v: Vectors, pieces: list[Vec], index: int) -> Vec:
     found = [divmod(row * len(pieces) + index, per_half) for row in range(per_half)]
     sources, lanes = [pieces[piece] for piece, _ in found], [lane for _, lane in found]
     if per_half == 2:
-        return v.op(
-            "SHUFPD", *sources, (lanes[0] | lanes[1] << 1) * (0b101 if v.width == 32 else 1)
-        )
+        choice = lanes[0] | lanes[1] << 1
+        return v.op("SHUFPD", sources[0], sources[1], choice | choice << 2 * (v.width == 32))
     for pair in 0, 2:  # SHUFPS takes two lanes from one source, then two from another
-        if sources[pair] is not sources[pair + 1]:
-            both = v.op("SHUFPS", *sources[pair : pair + 2], lanes[pair] | lanes[pair + 1] << 4)
-            sources[pair], lanes[pair : pair + 2] = both, (0, 2)
+        first, second = sources[pair : pair + 2]
+        if first is not second:
+            sources[pair] = v.op("SHUFPS", first, second, lanes[pair] | lanes[pair + 1] << 4)
+            lanes[pair : pair + 2] = 0, 2
     return v.op("SHUFPS", sources[0], sources[2], sum(n << 2 * i for i, n in enumerate(lanes)))

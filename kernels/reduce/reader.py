@@ -21,7 +21,8 @@ class Stride:
         self._asm, self.stride, self._triple = asm, stride, stride * 3
 
     def places(self, first: Memory, count: int) -> list[Memory]:
-        places, stride = [], self.stride
+        stride = self.stride
+        places: list[Memory] = []
         for _ in range(0, count, 4):
             start = self._asm.address_of(first)
             places += start.at(), start.at(stride), start.at(stride, 2), start.at(self._triple)

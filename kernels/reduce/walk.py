@@ -11,7 +11,7 @@ from jitgen.scalars import Int, Source
 
 
 class Tile(NamedTuple):
-    count: Int
+    length: Int
     addresses: list[Int]  # of its first element in each stream
 
 

@@ -49,9 +49,9 @@ class Problem(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Reduced axis `index` becomes `parts` outputs of a first pass, which a second combines."""
+    """The reduced axis of this number becomes `parts` outputs of a first pass, which a second combines."""
 
-    index: int
+    axis: int
     parts: int
     terms: int  # of each part; what is left over becomes one more
     interleaved: bool = False  # whether the parts take turns, rather than follow one another
@@ -91,8 +91,8 @@ def apply_cut(
 
     The partial results take `size` bytes each, from `offset`, in the same order as the source.
     """
-    axis = problem.reduced[cut.index]
-    others = problem.reduced[: cut.index] + problem.reduced[cut.index + 1 :]
+    axis = problem.reduced[cut.axis]
+    others = problem.reduced[: cut.axis] + problem.reduced[cut.axis + 1 :]
     part_stride = axis.stride * (1 if cut.interleaved else cut.terms)
     term_stride = axis.stride * (cut.parts if cut.interleaved else 1)
     left_over = axis.length - cut.parts * cut.terms

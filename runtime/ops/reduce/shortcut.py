@@ -53,6 +53,8 @@ def _shortcut(
     enter, allocate = small.function.run_unobserved, prepared.allocate if prepared.shape else None
     spare: list[tuple[memoryview, object, Array]] = []  # each running call holds one
 
+    checked_axis, checked_target = axes, chosen
+
     def pack() -> tuple[memoryview, object, Array]:
         words, scalar = np.zeros(_ALARM + 1, np.int64), np.zeros(1, prepared.dtype)
         alarm = address(words[_ALARM:])
@@ -96,5 +98,4 @@ def _shortcut(
         latest[name] = call
         return call(a, axis, _CHECKED)
 
-    checked_axis, checked_target = axes, chosen
     return adopt
