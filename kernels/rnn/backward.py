@@ -75,7 +75,7 @@ def carry_offsets(cell: Cell) -> tuple[dict[str, int], int]:
 
 
 def chunk_strides(cell: Cell, isa: Isa) -> dict[str, int]:
-    """The bytes for each slot of a chunk in each buffer, in the order that they follow the board."""
+    """Each buffer's bytes for one slot of a chunk, in the order that they follow the board."""
     strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
     strides["deltas"] = cell.deltas(isa).stride
     strides["dx"] = cell.transposed_matrix(cell.products[0], isa).sums_stride
@@ -169,7 +169,7 @@ class _Backward:
         upcoming_dy = row.place.ahead("dy", dy, -2)
         d_attention = v.zeros() if first and cell.attention else None
         units = cell.projection if product.name == "projection" else cell.units
-        for span in spans(v, units, interleave=batch.interleaving(v) // 2):
+        for span in spans(v, units, interleave=batch.interleaving(v, 4)):
             if first:
                 span.prefetch(upcoming_dy)
             derivative(_BackStep(self, row, span, dy, d_attention))

@@ -86,6 +86,6 @@ def end_operand(asm: Assembler, left: Array, depth: int, format: Format) -> None
         Span(Vectors(asm).fitting(1), depth).store(left, 0)
 
 
-def interleaving(v: Vectors) -> int:
-    """How many vectors of units to work on at once, given the registers."""
-    return 4 if v.isa.avx512 else 2
+def interleaving(v: Vectors, chains: int) -> int:
+    """How many vectors of units fit in the registers, if each has so many chains of its own."""
+    return max(1, min(4, v.isa.vector_registers // (4 * chains)))

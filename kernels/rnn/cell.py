@@ -1,12 +1,16 @@
 """A recurrent cell's shape: its matrix products, and what training keeps of each step."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from jitgen.dtypes import F32, DType
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import format_for
 from jitgen.kernels.matrix import Matrix, round_up, row_stride
+
+# For the layouts that every training call asks for. Their callers must not change them.
+remembered = lru_cache(maxsize=256)
 
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 _FIELD_ALIGNMENT = 16  # elements; worth it only for a field of whole vectors
@@ -62,6 +66,7 @@ class Cell(NamedTuple):
         return self.kind == "gru" and not self.linear_before_reset
 
     @property
+    @remembered
     def products(self) -> tuple[Product, ...]:
         """The input's product, and then those of a step in order."""
         columns, units = self.gates * self.units, self.units
@@ -90,6 +95,7 @@ class Cell(NamedTuple):
         """Whether a gate's value alone does not give its slope."""
         return self.clip is not None or (self.kind == "rnn" and self.nonlinearity == "relu")
 
+    @remembered
     def record(self) -> Fields:
         """What the forward pass keeps of one row and step, in float32."""
         gates, units = self.gates * self.units, self.units

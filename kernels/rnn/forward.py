@@ -203,12 +203,13 @@ class _Forward:
     ) -> None:
         self.asm.comment(f"the gates after the {product.name} product")
         units = self.cell.projection if product.name == "projection" else self.cell.units
+        interleave = batch.interleaving(self.v, max(1, self.cell.gates - 1))
         for share in self.team.split(rows):
             for rank in self.asm.range(*share, name="gate_rows"):
                 row = self._row(rank, step, slot)
                 if self.config.training and product.name == "hidden":
                     self._keep_inputs(row, self.operands["input"].row(slot + rank))
-                for span in spans(self.v, units, interleave=batch.interleaving(self.v)):
+                for span in spans(self.v, units, interleave=interleave):
                     equation(_Step(self, row, span))
 
     def _keep_inputs(self, row: "_Row", x: Array) -> None:

@@ -1,7 +1,7 @@
 """Weight gradients: `operands.T @ deltas`, as one GEMM over many rows and steps.
 
 Each operand is followed by a 1, which makes its bias one more weight. The backward kernel adds
-chunk after chunk to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
+each chunk to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
 """
 
 from typing import NamedTuple

@@ -44,6 +44,10 @@ def forward_schedule(
     weight_bytes = from_input.nbytes + recurrent_bytes
     threads = _worthwhile(threads, sweeps * steps * _step_cost(cell, rows))
 
+    if steps == 1 and rows <= _MANY_ROWS:  # each weight is read once, so by one core
+        members = _members(cell, isa, rows, threads // sweeps)
+        return Schedule(1, rows, members, threads // members, rows, 1)
+
     # Sharing out columns leaves each core a part of the weights; sharing out rows needs no waiting.
     rows_each = sweeps * rows // threads
     light = weight_bytes <= l2_bytes // 2
@@ -68,7 +72,7 @@ def forward_schedule(
 
 
 def backward_schedule(cell: Cell, isa: Isa, steps: int, rows: int, threads: int) -> Schedule:
-    """Groups, chunks and slices order the weight gradients' sums, so `threads` must not move them."""
+    """Groups, chunks and slices order the weight gradients' sums, so they ignore `threads`."""
     light = 4 * cell.step_macs <= _LIGHT_GRADIENT_BYTES
     groups = -(-rows // (2 * _FEW_ROWS if light else _MANY_ROWS))
     if light and rows >= _FEW_ROWS:

@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
-from jitgen.kernels.rnn.cell import Cell
+from jitgen.kernels.rnn.cell import Cell, remembered
 from jitgen.runtime.machine import arrays
 
 MAX_WIDTH = 2**16  # keeps every offset within a panel in an instruction's 32 bits
@@ -57,7 +57,8 @@ class Spec(NamedTuple):
     def runs_backward(self, direction: int) -> bool:
         return self.reverse or direction == 1
 
-    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+    @remembered
+    def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """In PyTorch's order."""
         shapes = {}
         for layer in range(self.layers):
