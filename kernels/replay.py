@@ -7,7 +7,7 @@ whose inputs have this call's types and shapes is replayed; with none, Python ha
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitgen.arguments import ArgumentType, layout, offset_of
+from jitgen.arguments import FIELD_BYTES, ArgumentType, offset_of
 from jitgen.assembler import Arguments, Assembler, Kernel
 from jitgen.isa import Isa
 from jitgen.operands import RAX, RCX, RDI, RDX, RSI, Label, Memory, gpr
@@ -122,7 +122,7 @@ def _replay(asm: Assembler, context: Int, recording: Arguments, status: Int) -> 
 def _each(
     asm: Assembler, record: ArgumentType, start: Int, stop: Int
 ) -> Iterator[tuple[Arguments, Int]]:
-    for at in asm.range(start, stop, layout(record).size, record.__name__.lower()):
+    for at in asm.range(start, stop, FIELD_BYTES * len(record._fields), record.__name__.lower()):
         yield Arguments(record, at), at
 
 

@@ -10,13 +10,21 @@ from jitgen.runtime.ops.ort.call import Call
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations", "output_padding")
 _ATTRIBUTES = {*_PER_AXIS, "auto_pad", "group", "output_shape", "pads"}
-_LEAST_PRODUCTS = 2**20
+_LEAST_PRODUCTS = 2**23
 
 
 class _Axis(NamedTuple):
     padding: tuple[int, int]
     computed: int
     outputs: int  # more than `computed` when `output_shape` reaches past every input
+
+
+class _Plan(NamedTuple):
+    size: Shape  # of X, without the batch and the channels
+    output: Shape  # without the batch
+    computed: Shape
+    padding: Sequence[Shape]
+    convolve: Callable[..., Array]
 
 
 class Convolution:
@@ -42,13 +50,24 @@ class Convolution:
                 raise Unsupported(f"output_padding={self._output_padding}")
 
         self._constant = node.constant(1, 2)
-        self._prepared: tuple[object, Callable[..., Array]] | None = None
+        self._last_plan: _Plan | None = None
         x, weight = node.inputs[0] or Value(), node.inputs[1] or Value()
-        per_input = weight._replace(shape=weight.shape and weight.shape[1:]).size
-        self.worthwhile = x.size * per_input >= _LEAST_PRODUCTS
+        self.worthwhile = x.likely_size() * weight.likely_size(slice(1, None)) >= _LEAST_PRODUCTS
 
     def __call__(self, call: Call) -> None:
-        x, weight, bias = map(call.input, range(3))
+        x, plan = call.input(0), self._last_plan
+        if plan is None or plan.size != x.shape[2:]:
+            plan = self._plan(x, call.input(1), call.input(2))
+            if self._constant:
+                self._last_plan = plan
+        y = call.output(0, (len(x), *plan.output))
+        if plan.computed != plan.output[1:]:
+            bias = call.input(2)
+            y[...] = 0 if bias is None else bias.reshape(-1, *[1] * len(plan.size))
+            y = y[..., *map(slice, plan.computed)]
+        plan.convolve(x, out=y)
+
+    def _plan(self, x: Array, weight: Array, bias: Array | None) -> _Plan:
         rank, kernel = len(self._strides), weight.shape[2:]
         if x.ndim != rank + 2 or weight.ndim != rank + 2:
             raise ValueError(
@@ -60,12 +79,8 @@ class Convolution:
         padding, computed, outputs = zip(*axes)
         if min(outputs) < 1:
             raise ValueError(f"X of shape {x.shape} leaves no output after padding {padding}")
-        convolve = self._function(weight, bias, padding)
-        y = call.output(0, (len(x), weight.shape[1] * self._groups, *outputs))
-        if computed != outputs:
-            y[...] = 0 if bias is None else bias.reshape(-1, *[1] * rank)
-            y = y[..., *map(slice, computed)]
-        convolve(x, out=y)
+        output = weight.shape[1] * self._groups, *outputs
+        return _Plan(x.shape[2:], output, computed, padding, self._function(weight, bias, padding))
 
     def _axis(self, axis: int, size: int, taps: int) -> _Axis:
         stride, dilation = self._strides[axis], self._dilations[axis]
@@ -92,10 +107,10 @@ class Convolution:
         }
         if not self._constant:
             return partial(jitgen.conv_transpose, weight=weight, bias=bias, **options)
-        prepared = self._prepared
-        if prepared is None or prepared[0] != padding:  # `output_shape` ties it to X's size
-            prepared = self._prepared = padding, jitgen.ConvTranspose(weight, bias, **options)
-        return prepared[1]
+        last = self._last_plan
+        if last and last.padding == padding:  # only `output_shape` ties it to X's size
+            return last.convolve
+        return jitgen.ConvTranspose(weight, bias, **options)
 
 
 def _rank(node: Node) -> int:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
@@ -19,6 +18,8 @@ INTEGERS = frozenset(
 )
 ELEMENTS = FLOATS | INTEGERS | {TensorProto.DOUBLE, TensorProto.BOOL}
 
+_LIKELY_DIMENSION = 64
+
 
 class Unsupported(Exception):
     """Why a node stays with ONNX Runtime."""
@@ -30,15 +31,11 @@ class Value(NamedTuple):
     constant: bool = False  # the same in every run
     content: Array | None = None  # of a small constant that the model spells out
 
-    @property
-    def least_size(self) -> int:
-        """The number of elements, were every unknown dimension 1."""
-        return math.prod(1 if size is None else size for size in self.shape or ())
-
-    @property
-    def size(self) -> float:
-        """The number of elements, or infinity if the model sets no bound."""
-        return np.inf if self.shape is None or None in self.shape else self.least_size
+    def likely_size(self, axes: slice = slice(None)) -> float:
+        """The number of elements along these axes, with a guess for what the model leaves open."""
+        if self.shape is None:
+            return math.inf
+        return math.prod(_LIKELY_DIMENSION if size is None else size for size in self.shape[axes])
 
 
 class Node(NamedTuple):

@@ -19,7 +19,7 @@ _PEEPHOLES = [0, 2, 1]
 _ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _ATTRIBUTES = {"activations", "clip", "direction", "hidden_size", "layout", "output_sequence"}
 _OWN_ATTRIBUTE = {"RNN": "activation_alpha", "GRU": "linear_before_reset", "LSTM": "input_forget"}
-_LEAST_PRODUCTS = 2**22  # for a call that must enter Python
+_LEAST_PRODUCTS = 2**25  # for a call that must enter Python
 
 
 class Recurrent:
@@ -141,4 +141,4 @@ def _activation_options(node: Node, directions: int) -> dict[str, Any]:
 def _products(node: Node) -> float:
     """The multiply-adds of a run."""
     x, w, r = (node.inputs[position] or Value() for position in (_X, _W, _R))
-    return x._replace(shape=x.shape and x.shape[:2]).size * (w.size + r.size)
+    return x.likely_size(slice(2)) * (w.likely_size() + r.likely_size())

@@ -1,7 +1,9 @@
 """ReduceSum, ReduceMean, ReduceMax, ReduceMin, ReduceProd, ReduceL1 and ReduceL2 nodes."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from jitgen.runtime.ops.ort.call import Call
 
 _REALS = FLOATS | {TensorProto.DOUBLE}
 _LEAST_ELEMENTS = 2**18
+_SHORT_RUN = 16
 
 REDUCTIONS: dict[str, tuple[Callable[..., Any], frozenset[int]]] = {
     "ReduceSum": (jitgen.sum, _REALS | INTEGERS),
@@ -55,11 +58,20 @@ def _limits(data: Array) -> tuple[float, float]:
 
 
 def _is_worthwhile(node: Node) -> bool:
-    """ONNX Runtime is good at the last axes, and fuses them into normalisations: leave those."""
+    """Only where ONNX Runtime has no vectorised loop: elsewhere both wait for memory."""
     data, given = node.inputs[0] or Value(), node.inputs[1]
     axes = node.attributes.get("axes", []) if given is None else given.content
-    if not data.shape or data.least_size < _LEAST_ELEMENTS or axes is None:
+    if not data.shape or axes is None or not np.size(axes):
+        return False
+    # A reduction is cheap, so a wrong guess at an open dimension would cost more than it gains.
+    if math.prod(1 if size is None else size for size in data.shape) < _LEAST_ELEMENTS:
         return False
     rank = len(data.shape)
-    reduced = {int(axis) % rank for axis in np.ravel(axes)}
-    return any(axis not in reduced for axis in range(min(reduced, default=rank), rank))
+    named = {int(axis) % rank for axis in np.ravel(axes)}
+    last_reduced, alike = next(groupby(axis in named for axis in reversed(range(rank))))
+    innermost_run = data.likely_size(slice(-len(list(alike)), None))
+    return (
+        innermost_run < _SHORT_RUN
+        or node.op_type in ("ReduceL1", "ReduceL2")
+        or (node.op_type in ("ReduceMax", "ReduceMin", "ReduceProd") and not last_reduced)
+    )

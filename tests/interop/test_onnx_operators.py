@@ -1,5 +1,6 @@
 """Each attribute and input of the nodes, with random weights, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -198,15 +199,57 @@ def test_a_type_that_jitgen_lacks_keeps_the_node_on_onnxruntime():
     assert session.run(None, {"X": data})[0].tolist() == [2]
 
 
+def taken_by_default(model, shape):
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, shape))
+    session = session_of(model, "auto")
+    assert session.jitgen_nodes or session.declined_nodes == {"node": "not worth the hand-over"}
+    return session.jitgen_nodes == ["node"]
+
+
 @pytest.mark.parametrize(
-    ("shape", "axes", "taken"),
+    ("name", "shape", "axes", "taken"),
     [
-        (["batch", 2048, 1024], [1], True),
-        (["batch", 2048, 1024], [-1], False),
-        (["batch", 16, 16], [1], False),
+        ("Max", ["batch", 1024, 1024], [1], True),
+        ("Max", ["batch", 1024, 1024], [-1], False),
+        ("Sum", ["batch", 1024, 1024], [1], False),
+        ("Sum", [2**18, 3], [0], True),
+        ("Mean", [64, 512, 7, 7], [2, 3], False),
+        ("L2", [1024, 1024], [1], True),
+        ("L2", ["batch", 16, 16], [1], False),
     ],
 )
-def test_by_default_only_large_reductions_of_inner_axes_are_taken(shape, axes, taken):
-    model = reduction("ReduceSum", np.float32([[[0]]]), axes)
-    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, shape))
-    assert session_of(model, "auto").jitgen_nodes == ["node"] * taken
+def test_which_reductions_are_taken_by_default(name, shape, axes, taken):
+    assert taken_by_default(reduction(f"Reduce{name}", np.float32(0), axes), shape) == taken
+
+
+@pytest.mark.parametrize(("shape", "taken"), [([1, 64, 8], False), (["n", 64, "time"], True)])
+def test_which_convolutions_are_taken_by_default(shape, taken):
+    model = convolution(np.float32(0), np.ones((64, 64, 4), np.float32))
+    assert taken_by_default(model, shape) == taken
+
+
+@pytest.mark.parametrize(
+    ("direction", "steps", "taken"),
+    [("forward", 1, True), ("bidirectional", 1, False), ("bidirectional", 1000, True)],
+)
+def test_which_recurrent_nodes_are_taken_by_default(direction, steps, taken):
+    node, feeds, weights = recurrent("GRU", "B", (1, 1, 64, 64), direction=direction)
+    assert taken_by_default(model_of([node], feeds, weights), [steps, 1, 64]) == taken
+
+
+@pytest.mark.parametrize("kind", ["GRU", "ConvTranspose", "ReduceSum"])
+def test_bfloat16_between_casts(kind):
+    node, feeds, weights = recurrent("GRU", "B", outputs="Y")
+    if kind != "GRU":
+        weights = {"W": weights["W"].reshape(3, 7, 6)} if kind == "ConvTranspose" else {}
+        node = helper.make_node(kind, ["X", *weights], ["Y"], "node")
+    expected = on_onnxruntime(model_of([node], feeds, weights), feeds)
+    node.input[0], node.output[0] = "narrow", "result"
+    nodes = [
+        helper.make_node("Cast", ["X"], ["narrow"], to=TensorProto.BFLOAT16),
+        node,
+        helper.make_node("Cast", ["result"], ["Y"], to=TensorProto.FLOAT),
+    ]
+    narrow = {name: array.astype(ml_dtypes.bfloat16) for name, array in weights.items()}
+    session = session_of(model_of(nodes, feeds, narrow, opset=22))
+    assert_same(traced_run(session, feeds), expected, tolerance=0.03)

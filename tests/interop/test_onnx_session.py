@@ -68,7 +68,7 @@ def test_repeated_shapes_run_without_python(kind, given, outputs, python_calls):
 def test_many_shapes_in_any_order(lstm):
     model, feeds = lstm
     session = session_of(model)
-    for seed, (steps, rows) in enumerate([(t, n) for t in range(1, 6) for n in (3, 1)] * 2):
+    for seed, (steps, rows) in enumerate([(t, n) for t in range(1, 6) for n in (3, 2, 1)] * 2):
         some = {name: array[:steps, :rows] for name, array in feeds.items()}
         for repeat in range(3):
             some = varied(some, 3 * seed + repeat)
@@ -250,6 +250,24 @@ def test_the_other_ways_to_run(lstm):
         None, feeds, lambda outputs, *_: answers.put([y.copy() for y in outputs]), None
     )
     assert_same(answers.get(timeout=60), expected)
+
+
+def test_other_threads_of_onnxruntime_may_run_the_nodes():
+    first, feeds, weights = recurrent("GRU", outputs="Y")
+    second, *_ = recurrent("GRU", outputs="Y_h", direction="reverse")
+    second.name = "second"
+    model, chosen = model_of([first, second], feeds, weights, ["Y", "Y_h"]), options(2)
+    chosen.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    session = InferenceSession(model.SerializeToString(), chosen)
+    assert session.jitgen_nodes == ["node", "second"]
+    for _ in range(4):
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
+
+
+def test_an_empty_batch(lstm):
+    model, feeds = lstm
+    session, empty = session_of(model), {name: array[:, :0] for name, array in feeds.items()}
+    assert [y.shape for y in session.run(None, empty)] == [(5, 1, 0, 7), (1, 0, 7), (1, 0, 7)]
 
 
 def test_ctrl_c_comes_out_as_itself(lstm, monkeypatch):

@@ -39,7 +39,7 @@ _FUNCTIONS = {
     "KernelContext_ParallelFor": (274, "size_t (*)(size_t, size_t, size_t, size_t, void *)"),
 }
 
-ffi = FFI()
+ffi: Any = FFI()
 ffi.cdef("""
     typedef struct { void **(*GetApi)(uint32_t); } OrtApiBase;
     typedef struct {

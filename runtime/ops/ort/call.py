@@ -26,6 +26,7 @@ class Call:
         self.hosts = threads.Hosts(thread_count, self._share)
         # Set by an operator whose call was just a shortcut, on the inputs at these positions.
         self.repeatable: tuple[Shortcut, Sequence[int]] | None = None
+        self.input_shapes: dict[int, Shape] = {}
         self.output_shapes: dict[int, Shape] = {}
         self._api, self._dtype, self._inputs, self._outputs = api, DTYPES[element], inputs, outputs
         self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
@@ -49,7 +50,8 @@ class Call:
                 f"input {position} must hold real numbers on at most {_MOST_AXES} axes; "
                 f"got element type {word[0]} on {rank}"
             )
-        return self._array(value, ffi.unpack(self._shape, rank), DTYPES[word[0]])
+        shape = self.input_shapes[position] = tuple(ffi.unpack(self._shape, rank))
+        return self._array(value, shape, DTYPES[word[0]])
 
     def output(self, position: int, shape: Shape) -> Any:
         """None if the node leaves it out."""
@@ -60,7 +62,7 @@ class Call:
         self.output_shapes[position] = shape
         return self._array(word[0], shape, self._dtype)
 
-    def _array(self, value: int, shape: Sequence[int], dtype: Any) -> Any:
+    def _array(self, value: int, shape: Shape, dtype: Any) -> Any:
         self._api.check(self._api.GetTensorMutableData(value, self._word))
         if data := self._word[0]:
             return ndarray(shape, dtype, _MEMORY, data - _ORIGIN)

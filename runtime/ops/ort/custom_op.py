@@ -30,7 +30,7 @@ KEY = "key"  # the attribute that names a node's `Handover`
 MOST_INPUTS, MOST_OUTPUTS = 8, 3  # an LSTM's
 
 _OPTIONAL, _DEFAULT_MEMORY = 1, 0
-_MOST_RECORDINGS = 8
+_MOST_RECORDINGS, _MOST_SEEN = 32, 1024
 
 _handovers: weakref.WeakValueDictionary[int, "Handover"] = weakref.WeakValueDictionary()
 _registered: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -57,7 +57,7 @@ class Handover:
         self._node: Array = np.zeros(len(Node._fields), np.int64)
         self._recordings: list[replay.Recording] = []
         self._recording_lock = threading.Lock()
-        self._last_shortcut: object = None
+        self._seen: set[tuple[replay.Shape, ...]] = set()
         _handovers[self.key] = self
 
     def attach(self, functions: dict[str, int]) -> int:
@@ -80,13 +80,16 @@ class Handover:
         self._idle.append(call)
 
     def _record(self, call: Call) -> None:
-        """Shapes that come twice running will probably come again."""
+        """Shapes that come twice will probably come again."""
         if not call.repeatable or len(self._recordings) >= _MOST_RECORDINGS:
             return
         shortcut, sources = call.repeatable
-        last, self._last_shortcut = self._last_shortcut, shortcut
-        if shortcut is last and replay.allowed():
-            shapes = {i: array.shape for i in sources if (array := call.input(i)) is not None}
+        shapes = {i: call.input_shapes[i] for i in sources if i in call.input_shapes}
+        if (key := tuple(shapes.values())) not in self._seen:
+            if len(self._seen) >= _MOST_SEEN:
+                self._seen.clear()
+            self._seen.add(key)
+        elif replay.allowed():
             with self._recording_lock:
                 first = int(self._node[0])
                 recording = replay.Recording(shortcut, sources, shapes, call.output_shapes, first)

@@ -85,7 +85,8 @@ class Recording:
         starts = [start + index * tensor_bytes for index in range(len(tensors) + 1)]
         read, written = dict(zip(inputs, starts)), dict(zip(outputs, starts[len(inputs) :]))
 
-        cells = {"scratch": self._buffer(sizes["scratch"]), "x": read[sources[0]]}
+        scratch = arrays.aligned_empty(sizes["scratch"], np.uint8)
+        cells = {"scratch": self._cell(self._keep(scratch)), "x": read[sources[0]]}
         copies = [Copy(cells["scratch"], self._buffer(board), board)]
         for position, field in enumerate(fields[2:]):
             cells[field] = written.get(position) or self._buffer(sizes[field])
