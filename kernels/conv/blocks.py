@@ -3,8 +3,8 @@
 Along an axis, output `position * stride + phase` takes only the taps of its phase, and each of
 them reads input `position + shift`. So every phase is a small convolution of stride 1.
 
-The kernel's arguments are a `Call`, a `Geometry`, two `Sweep`s, an `Axis` for the batch and for each
-spatial axis, and then an `Operand` for each binary post-op. Steps and offsets are in bytes.
+The kernel's arguments are a `Call`, a `Geometry`, two `Sweep`s, an `Axis` for the batch and for
+each spatial axis, and then an `Operand` for each binary post-op. Steps and offsets are in bytes.
 """
 
 from collections.abc import Iterator, Sequence

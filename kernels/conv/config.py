@@ -3,17 +3,15 @@
 from enum import Enum
 from typing import NamedTuple
 
-from jitgen.dtypes import BF16, F32, S8, S16, DType
+from jitgen.dtypes import BF16, F32, S16, DType
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import CACHE_LINE, Format, format_for
 from jitgen.post_ops import Chain
 
-MAX_TILE_ROWS = 8  # each takes an address register
-
 _DEPTHWISE_SECTION = 128
 _PLANAR_ROWS = 4
 _FEW_REGISTERS = frozenset({"relu", "clip", "linear", "square", "abs"})  # fit beside a full tile
-_ALIASING_PITCH = 1024  # pixels this far apart compete for a few sets of L1
+_ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
 
 
 class Path(Enum):
@@ -22,6 +20,7 @@ class Path(Enum):
     CHANNELS = "output channels of one group"
     DEPTHWISE = "groups of one channel each"
     PLANAR = "neighbouring pixels of one output channel"
+    SPREAD = "every tap of a few output channels"
 
 
 class Layer(NamedTuple):
@@ -30,6 +29,8 @@ class Layer(NamedTuple):
     columns: int  # output channels of a group
     weights: DType = F32
     signed: bool = False  # whether int8 weights meet s8 values rather than u8
+    path: Path = Path.CHANNELS
+    taps: int = 1  # only the spread path is specialised on them
 
 
 class Tiling(NamedTuple):
@@ -78,7 +79,8 @@ class Tiling(NamedTuple):
 
     @property
     def tap_bytes(self) -> int:
-        return self.steps * self.step_bytes
+        size = self.steps * self.step_bytes
+        return size + CACHE_LINE * (size % _ALIASING_PITCH == 0)
 
     @property
     def staged_channels(self) -> int:
@@ -107,6 +109,7 @@ class Shape(NamedTuple):
 
     config: ConvConfig
     tiling: Tiling
+    packing: Tiling  # that inputs and weights are laid out for; another only on the spread path
 
     @property
     def precision(self) -> DType:
@@ -116,7 +119,7 @@ class Shape(NamedTuple):
     @property
     def stages(self) -> bool:
         """Whether the input is copied first. Tiles read it in place when they can."""
-        config, tiling = self
+        config, _, tiling = self
         return (
             tiling.path is Path.PLANAR
             or not config.source_last
@@ -126,9 +129,21 @@ class Shape(NamedTuple):
         )
 
     @property
+    def reads_scratch(self) -> bool:
+        """Whether the taps' offsets are into scratch, rather than into the input itself."""
+        return self.stages or self.tiling.path is Path.SPREAD
+
+    @property
+    def products_bytes(self) -> int:
+        """What a staged pixel holds before its channels."""
+        if self.tiling.path is not Path.SPREAD:
+            return 0
+        return 4 * _round_up(self.packing.columns, self.packing.format.lanes)
+
+    @property
     def buffers(self) -> bool:
         """Whether sums wait in scratch for a finishing pass, rather than go straight out."""
-        config, tiling = self
+        config, tiling, _ = self
         return (
             not (config.result_last or tiling.path is Path.PLANAR)
             or config.result != self.finished
@@ -148,53 +163,56 @@ class Shape(NamedTuple):
     @property
     def staged_pitch(self) -> int:
         """The bytes from one staged pixel to the next."""
-        tiling = self.tiling
+        tiling = self.packing
         if tiling.path is Path.PLANAR:
             return 4
         pitch = _round_up(tiling.staged_channels, tiling.format.lanes) * tiling.staged.size
+        pitch = self.products_bytes + (pitch if self.stages else 0)
         return pitch + CACHE_LINE * (pitch % _ALIASING_PITCH == 0)
 
 
-def tiling_for(layer: Layer, isa: Isa) -> Tiling:
-    groups, depth, columns, weights, signed = layer
-    format = format_for(weights, isa)
-    if weights == S8 and signed:  # VPDPBUSD takes one operand as unsigned
-        format = format._replace(left=S16, group=2)
-    # The other two paths widen both operands to whole lanes. An integer's upper half meets a zero.
-    whole_lanes = format_for(F32, isa) if weights.is_float else format._replace(left=S16, group=2)
-    whole_lanes = whole_lanes._replace(weights=F32 if weights.is_float else S16)
-
-    if depth == columns == 1 and groups >= 4:
-        format = _narrowed(whole_lanes, groups)
-        section = _even_share(groups, _DEPTHWISE_SECTION, format.lanes)
-        return Tiling(
-            Path.DEPTHWISE, format._replace(vectors=4 if isa.avx512 else 2), 1, 1, groups, section
+def shape_for(config: ConvConfig, isa: Isa) -> Shape:
+    layer = config.layer
+    tiling = packing = _tiling(layer, isa)
+    if layer.path is Path.SPREAD:
+        packing = _tiling(
+            layer._replace(columns=layer.taps * layer.columns, path=Path.CHANNELS), isa
         )
-    if _planar_is_faster(layer, format):
-        section = _even_share(columns, _PLANAR_ROWS, 1)
+    return Shape(config, tiling, packing)
+
+
+def format_of(layer: Layer, isa: Isa) -> Format:
+    format = format_for(layer.weights, isa)
+    # VPDPBUSD takes its left operand as unsigned.
+    return format._replace(left=S16, group=2) if layer.signed else format
+
+
+def _tiling(layer: Layer, isa: Isa) -> Tiling:
+    groups, depth, columns, weights, _, path, _ = layer
+    format, vectors = format_of(layer, isa), 4 if isa.avx512 else 2
+    if path in (Path.CHANNELS, Path.SPREAD):
+        format = _narrowed(format, columns)
+        section = _even_share(columns, format.lanes * vectors, format.lanes)
+        format = format._replace(vectors=section // format.lanes)
+        return Tiling(path, format, groups, depth, columns, section)
+
+    # The other paths widen both operands to whole lanes. An integer's upper half meets a zero.
+    format = (
+        format_for(F32, isa)
+        if weights.is_float
+        else format._replace(weights=S16, left=S16, group=2)
+    )
+    if path is Path.DEPTHWISE:
+        format = _narrowed(format, groups)._replace(vectors=vectors)
+        section = _even_share(groups, _DEPTHWISE_SECTION, format.lanes)
+        return Tiling(path, format, 1, 1, groups, section)
+    section = _even_share(columns, _PLANAR_ROWS, 1)
+    if section == 1:  # bound by unaligned loads, and every one of 64 bytes would split a line
+        format = format._replace(width=min(format.width, 32), vectors=8)
+    else:
         spare_registers = isa.vector_registers - (1 if isa.avx2 and weights.is_float else 2)
-        vectors = min(8 if section == 1 else 4, (spare_registers - min(section, 3)) // section)
-        format = whole_lanes._replace(vectors=vectors)
-        return Tiling(Path.PLANAR, format, groups, depth, columns, section)
-    format = _narrowed(format, columns)
-    section = _even_share(columns, format.lanes * (4 if isa.avx512 else 2), format.lanes)
-    format = format._replace(vectors=section // format.lanes)
-    return Tiling(Path.CHANNELS, format, groups, depth, columns, section)
-
-
-def tile_heights(vectors: int, isa: Isa) -> tuple[int, ...]:
-    """The rows of a full tile of this width, then of the tiles that finish a list of pixels."""
-    if vectors <= (2 if isa.avx512 else 1):
-        return MAX_TILE_ROWS, 4
-    return (6, 4, 2) if isa.avx512 else (6, 4)
-
-
-def _planar_is_faster(layer: Layer, format: Format) -> bool:
-    """Compare the vector instructions of one pixel, for a typical four taps a phase."""
-    products = 4 * layer.depth
-    across_channels = -(-layer.columns // format.lanes) * (products / format.group + 2)
-    across_pixels = layer.columns * (1.5 * products / format.lanes + 2) + layer.depth / 2
-    return layer.columns <= 3 or across_pixels < across_channels
+        format = format._replace(vectors=min(4, (spare_registers - min(section, 3)) // section))
+    return Tiling(path, format, groups, depth, columns, section)
 
 
 def _narrowed(format: Format, columns: int) -> Format:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from jitgen.assembler import Arguments, Assembler, Kernel
 from jitgen.isa import Isa
 from jitgen.kernels.conv.blocks import SHARE_BYTES, Block, Call, Share, advanced
-from jitgen.kernels.conv.config import ConvConfig, Path, Shape, tiling_for
+from jitgen.kernels.conv.config import ConvConfig, Path, Shape, shape_for
 from jitgen.kernels.conv.finishing import finish
 from jitgen.kernels.conv.prefetching import Prefetcher
-from jitgen.kernels.conv.products import Products, Section
+from jitgen.kernels.conv.products import Products
+from jitgen.kernels.conv.spreading import spread
 from jitgen.kernels.conv.staging import stage
 from jitgen.scalars import Int
 
@@ -17,7 +18,7 @@ class Item:
     """One section of one block, and where its arrays start."""
 
     def __init__(self, asm: Assembler, shape: Shape, number: Int) -> None:
-        config, tiling = shape
+        config, tiling, _ = shape
         block_number, self.section = divmod(number, tiling.groups * tiling.sections)
         group, self.place_in_group = divmod(self.section, tiling.sections)
         self.block = block = Block(asm, config.rank, block_number)
@@ -36,8 +37,8 @@ class Item:
 
 def generate(config: ConvConfig, isa: Isa) -> Kernel:
     asm = Assembler("conv_transpose", isa, Call, flush_subnormals=True)
-    tiling = tiling_for(config.layer, isa)
-    shape, depthwise = Shape(config, tiling), tiling.path is Path.DEPTHWISE
+    shape = shape_for(config, isa)
+    tiling, depthwise = shape.tiling, shape.tiling.path is Path.DEPTHWISE
     in_scratch = asm.integer(-1)  # which input was staged last
     for number in _claimed_items(asm):
         item = Item(asm, shape, number)
@@ -48,15 +49,17 @@ def generate(config: ConvConfig, isa: Isa) -> Kernel:
                 stage(asm, shape, block, item.source, tiling.depth)
                 in_scratch.set(wanted)
         prefetcher = _prefetcher(asm, shape, item, number)
+        weights = item.section * block.geometry["section_bytes"] + asm.args["weights"]
+        if tiling.path is Path.SPREAD:
+            spread(asm, shape, block, item.source, weights, prefetcher)
+            weights.set(0)
         for columns in _section_widths(asm, shape, item.place_in_group):
             if shape.stages and depthwise:
                 stage(asm, shape, block, item.source, columns)
             asm.comment(f"{columns} channels; lanes hold {tiling.path.value}")
-            bias, scales = (item.channel * 4 + asm.args[field] for field in ("bias", "scales"))
-            products = Products(asm, shape, block, Section(columns, bias, scales), prefetcher)
-            staged = asm.args.scratch if shape.stages else item.first_input()
+            products = Products(shape, block, item.channel, columns, prefetcher)
+            staged = asm.args.scratch if shape.reads_scratch else item.first_input()
             sums = block.scratch("buffer") if shape.buffers else item.first_output()
-            weights = item.section * block.geometry["section_bytes"] + asm.args["weights"]
             for piece in block.pieces(staged, sums, weights):
                 products.compute(piece)
             if shape.buffers:
@@ -81,7 +84,7 @@ def _prefetcher(asm: Assembler, shape: Shape, item: Item, number: Int) -> Prefet
     if shape.tiling.path is Path.DEPTHWISE:  # its tiles are bound by memory themselves
         return prefetcher
     asm.comment("list this item's output and the next one's input, to prefetch them")
-    if shape.buffers or shape.tiling.path is Path.PLANAR:
+    if shape.buffers or shape.tiling.path is not Path.CHANNELS:
         prefetcher.add(item.block.output_sweep, item.first_output(), axes)
     following = Item(asm, shape, number + 1)
     with asm.when(following.first_input() != item.first_input(), "same_input"):

@@ -55,6 +55,11 @@ def _pack_step(
         with asm.repeat(left // together, "columns"):
             written = target.copy()
             for tap in asm.range(0, taps * size, size, "taps"):
+                if together > 1:  # the next step is too far on for the CPU to guess
+                    ahead = tap * together + len(rows) * tiling.columns * taps * size
+                    for start in rows:
+                        asm.PREFETCHT0(start.at(ahead).sized(1))
+                    asm.PREFETCHT0(written.at(tiling.step_bytes).sized(1))
                 for column in range(together):
                     for row in range(tiling.lane_group):
                         value = asm.integer(None if row < len(rows) else 0)

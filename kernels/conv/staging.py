@@ -24,21 +24,23 @@ class Row(NamedTuple):
 def stage(asm: Assembler, shape: Shape, block: Block, source: Int, channels: int) -> None:
     """Stage `channels` channels, the first of which is at `source` in the first image."""
     asm.comment("stage the input")
-    config, tiling = shape
+    config, _, tiling = shape
     padded = channels + -channels % tiling.lane_group
     pitches = shape.source_pitch, shape.staged_pitch
     pixel = Pixel(config.source, tiling.staged, channels, padded, *pitches, shape.precision)
+    staged = asm.args.scratch + shape.products_bytes
     if tiling.path is Path.PLANAR:
         _clear(asm, block)
         (_pixels_to_planes if config.source_last else _planes_to_planes)(asm, pixel, block, source)
     elif config.source_last:
-        for row in _rows(asm, block, source, asm.args.scratch):
+        for row in staged_rows(asm, block, source, staged):
             stage_run(asm, pixel, row.run, row.source, row.staged)
     else:
-        _planes_to_pixels(asm, pixel, block, source, tiling.format.lanes)
+        rows = _listed_rows(asm, block, source, staged)
+        _planes_to_pixels(asm, pixel, block, rows, tiling.format.lanes)
 
 
-def _rows(
+def staged_rows(
     asm: Assembler,
     block: Block,
     source: Int,
@@ -64,18 +66,18 @@ def _rows(
             missed.set_if(position < 0, 1)
             missed.set_if(position >= axis["inputs"], 1)
             row = position * axis["source_step"] + source
-            yield from _rows(asm, block, row, staged, index + 1, missed)
+            yield from staged_rows(asm, block, row, staged, index + 1, missed)
             staged += axis["staged_step"]
 
 
-def _listed_rows(asm: Assembler, block: Block, source: Int) -> tuple[Int, Int]:
+def _listed_rows(asm: Assembler, block: Block, source: Int, staged: Int) -> tuple[Int, Int]:
     """List the rows that have pixels, for passes that walk them once for every few channels."""
     start = block.scratch("pixels")
     end = start.copy()
-    for row in _rows(asm, block, source, asm.args.scratch):
+    for row in staged_rows(asm, block, source, staged):
         with asm.when(row.run.columns > 0, "padding"):
-            staged = row.run.left * block.axes[-1]["staged_step"] + row.staged
-            for index, value in enumerate((row.source, staged, row.run.columns)):
+            first = row.run.left * block.axes[-1]["staged_step"] + row.staged
+            for index, value in enumerate((row.source, first, row.run.columns)):
                 asm.MOV(end.at(index, 8), value)
             end += ROW_BYTES
     return start, end
@@ -104,10 +106,11 @@ def _square(asm: Assembler, pixel: Pixel, most: int) -> Vectors:
     return Vectors(asm, v.dtype, v.fitting(min(pixel.channels, most, v.lanes)).width)
 
 
-def _planes_to_pixels(asm: Assembler, pixel: Pixel, block: Block, source: Int, most: int) -> None:
+def _planes_to_pixels(
+    asm: Assembler, pixel: Pixel, block: Block, rows: tuple[Int, Int], most: int
+) -> None:
     """Whole squares are stored. What spills over lands on padding, or on a row yet to be staged."""
     v, plane = _square(asm, pixel, most), block.geometry.source_channel_step
-    rows = _listed_rows(asm, block, source)
     for first, channels in _channel_groups(asm, pixel.channels, v.lanes):
         for row, target, columns in _each_row(asm, rows, first * plane, first * pixel.target.size):
             for span in spans(v, columns):
@@ -124,7 +127,7 @@ def _planes_to_pixels(asm: Assembler, pixel: Pixel, block: Block, source: Int, m
 def _pixels_to_planes(asm: Assembler, pixel: Pixel, block: Block, source: Int) -> None:
     """Pixels past the last whole square go one at a time, with zeros after each."""
     v, plane = _square(asm, pixel, 8), block.geometry.plane_bytes
-    for row in _rows(asm, block, source, asm.args.scratch):
+    for row in staged_rows(asm, block, source, asm.args.scratch):
         read, written = row.source.copy(), row.run.left * 4 + row.staged
         for columns, trips in (v.lanes, row.run.columns // v.lanes), (1, row.run.columns % v.lanes):
             with asm.repeat(trips, "columns"):
@@ -148,7 +151,7 @@ def _planes_to_planes(asm: Assembler, pixel: Pixel, block: Block, source: Int) -
         asm, pixel.lanes(asm).dtype, min(32, asm.isa.vector_bytes)
     )  # few stores split a line
     rows, source_plane, staged_plane = (
-        _listed_rows(asm, block, source),
+        _listed_rows(asm, block, source, asm.args.scratch),
         asm.integer(0),
         asm.integer(0),
     )

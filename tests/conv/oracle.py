@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 
-# (groups, inputs of a group, outputs of a group): each path, with whole and partial vectors.
-DENSE = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 128), (3, 2, 9)]
-DEPTHWISE = [(4, 1, 1), (37, 1, 1), (150, 1, 1), (64, 1, 1)]
-FEW_CHANNELS = [(1, 21, 3), (1, 1, 1), (2, 9, 2), (3, 1, 2), (1, 40, 5), (3, 1, 1)]
+# (groups, inputs of a group, outputs of a group) for each path, with whole and partial vectors.
+CHANNELS = {
+    "channels": [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 128), (3, 2, 3)],
+    "depthwise": [(37, 1, 1), (4, 1, 1), (150, 1, 1), (64, 1, 1)],
+    "planar": [(1, 21, 3), (1, 1, 1), (2, 9, 2), (3, 1, 2), (1, 40, 5), (1, 6, 4)],
+    "spread": [(1, 21, 3), (2, 8, 1), (1, 3, 7), (3, 16, 4)],
+}
 
 
 def as_float64(array):
@@ -22,10 +25,10 @@ def transposed(x, weight, bias=None, *, stride=1, padding=None, output_padding=0
     return y[(..., *kept)]
 
 
-def random_problem(rng, channels, rank, largest=None):
+def random_problem(rng, channels, rank):
     """The shapes of x and weight, and options that leave some output."""
     groups, depth, columns = channels
-    size = rng.integers(1, 1 + (largest or (40, 9, 4)[rank - 1]), rank)
+    size = rng.integers(1, 1 + (40, 9, 4)[rank - 1], rank)
     kernel, stride = rng.integers(1, (8, 5, 4)[rank - 1], (2, rank))
     dilation = rng.choice([1, 1, 1, 2, 3, 7 if rank < 3 else 1], rank)
     extra = rng.integers(0, np.maximum(stride, dilation))

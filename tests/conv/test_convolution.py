@@ -9,14 +9,11 @@ from jitgen.runtime.ops.conv import core, planning
 from tests.conv import oracle
 from tests.conv.oracle import assert_close, laid_out, normal, random_problem
 
-PATHS = {"dense": oracle.DENSE, "depthwise": oracle.DEPTHWISE, "few": oracle.FEW_CHANNELS}
-ALL_CHANNELS = [channels for path in PATHS.values() for channels in path]
-
 both_layouts = pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
 
 
-def check_random_problem(rng, channels, rank, last, place=np.asarray, largest=None):
-    x_shape, weight_shape, options = random_problem(rng, channels, rank, largest)
+def check_random_problem(rng, channels, rank, last, place=np.asarray):
+    x_shape, weight_shape, options = random_problem(rng, channels, rank)
     x, weight = normal(rng, *x_shape), normal(rng, *weight_shape)
     bias = normal(rng, channels[0] * channels[2])
     y = jitgen.conv_transpose(
@@ -28,11 +25,11 @@ def check_random_problem(rng, channels, rank, last, place=np.asarray, largest=No
 
 @pytest.fixture
 def block_bytes(monkeypatch):
-    """A function that sets the size of blocks, so that small images are cut up as large ones are."""
+    """A function that sets the size of blocks, so that small images are cut up too."""
 
     def limit(size):
-        monkeypatch.setattr(planning, "_BLOCK_BYTES", size)
-        monkeypatch.setattr(planning, "_LARGEST_BLOCK_BYTES", size)
+        for name in "_BLOCK_BYTES", "_LARGEST_BLOCK_BYTES", "SPREAD_BLOCK_BYTES":
+            monkeypatch.setattr(planning, name, size)
         core._prepare.cache_clear()
 
     yield limit
@@ -40,14 +37,20 @@ def block_bytes(monkeypatch):
 
 
 @both_layouts
-@pytest.mark.parametrize("path", PATHS)
 def test_random_arguments(isa, guard, path, last, fuzz):
-    rng = np.random.default_rng([*isa.encode(), last])
-    ranks = [1, 2, 3]
-    for index, channels in enumerate(PATHS[path] if fuzz else rng.permutation(PATHS[path])[:3]):
-        for rank in ranks if fuzz else [ranks[index]]:
+    rng, choices = np.random.default_rng([*isa.encode(), last]), oracle.CHANNELS[path]
+    for index, channels in enumerate(choices if fuzz else rng.permutation(choices)[:3]):
+        for rank in (1, 2, 3) if fuzz else [1 + index]:
             for _ in range(20 if fuzz else 2):
                 check_random_problem(rng, channels, rank, last, guard)
+
+
+@both_layouts
+def test_whichever_path_is_chosen(last, fuzz):
+    rng = np.random.default_rng(last)
+    for _ in range(500 if fuzz else 20):
+        channels = rng.choice([1, 1, 2, 5]), rng.choice([1, 3, 32]), rng.choice([1, 2, 3, 9, 33])
+        check_random_problem(rng, channels, rng.integers(1, 4), last)
 
 
 @pytest.mark.fuzz
@@ -61,20 +64,16 @@ def test_every_channel_count(isa, guard, last):
 
 @both_layouts
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_blocks_of_any_size(guard, block_bytes, rank, last, fuzz):
+def test_blocks_of_any_size(guard, block_bytes, path, rank, last, fuzz):
     rng = np.random.default_rng(rank)
-    for channels in (2, 3, 29), (37, 1, 1), (2, 9, 2):
-        for _ in range(200 if fuzz else 12):
-            block_bytes(int(2 ** rng.uniform(7, 16)))
-            check_random_problem(rng, channels, rank, last, guard)
+    for _ in range(200 if fuzz else 12):
+        block_bytes(int(2 ** rng.uniform(7, 16)))
+        check_random_problem(rng, oracle.CHANNELS[path][2], rank, last, guard)
 
 
 @both_layouts
-@pytest.mark.parametrize("channels", [(1, 19, 70), (37, 1, 1), (1, 21, 3)])
-def test_results_do_not_depend_on_threads_blocks_or_rounds(
-    monkeypatch, block_bytes, channels, last
-):
-    rng, (groups, depth, columns) = np.random.default_rng(0), channels
+def test_results_do_not_depend_on_threads_blocks_or_rounds(monkeypatch, block_bytes, path, last):
+    rng, (groups, depth, columns) = np.random.default_rng(0), oracle.CHANNELS[path][2]
     x = laid_out(normal(rng, 2, groups * depth, 40, 150), last)
     weight = normal(rng, groups * depth, columns, 3, 4)
     layer = jitgen.ConvTranspose(weight, stride=2, padding=1, groups=groups, channels_last=last)
@@ -94,7 +93,7 @@ def test_results_do_not_depend_on_threads_blocks_or_rounds(
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_backward_data(isa, guard, rank, last):
     rng = np.random.default_rng([rank, last])
-    groups, depth, columns = channels = ALL_CHANNELS[(0, 5, 11)[(rank + last) % 3]]
+    groups, depth, columns = channels = [(1, 5, 16), (37, 1, 1), (2, 9, 2)][(rank + last) % 3]
     for _ in range(3):
         _, weight_shape, options = random_problem(rng, channels, rank)
         stride, dilation = options["stride"], options["dilation"]
@@ -121,9 +120,8 @@ def test_asymmetric_padding_cuts_the_named_side(padding, expected):
 
 
 @both_layouts
-@pytest.mark.parametrize("channels", [(1, 2, 16), (8, 1, 1), (1, 2, 1)])
-def test_an_infinite_input_reaches_only_its_own_outputs(channels, last):
-    groups, depth, columns = channels
+def test_an_infinite_input_reaches_only_its_own_outputs(path, last):
+    groups, depth, columns = oracle.CHANNELS[path][0]
     x, weight = np.ones((1, groups * depth, 9, 9)), np.ones((groups * depth, columns, 3, 2))
     x[0, :, 4, 8] = np.inf
     y = jitgen.conv_transpose(
@@ -134,14 +132,16 @@ def test_an_infinite_input_reaches_only_its_own_outputs(channels, last):
 
 
 @both_layouts
-def test_new_sizes_and_strides_generate_no_code(last):
+def test_new_sizes_generate_no_code(last):
     rng = np.random.default_rng(0)
     weight = normal(rng, 8, 16, 4)
-    jitgen.conv_transpose(laid_out(normal(rng, 1, 8, 2), last), weight, channels_last=last)
+    jitgen.conv_transpose(
+        laid_out(normal(rng, 1, 8, 2), last), weight, stride=2, channels_last=last
+    )
     generated = jitgen.cache_info().generated
     for length in range(2, 2000, 37):
         x = laid_out(normal(rng, 1 + length % 3, 8, length), last)
-        jitgen.conv_transpose(x, weight, stride=1 + length % 5, channels_last=last)
+        jitgen.conv_transpose(x, weight, stride=2, channels_last=last)
     assert jitgen.cache_info().generated == generated
 
 

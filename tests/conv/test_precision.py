@@ -9,16 +9,20 @@ from tests.conv import oracle
 from tests.conv.oracle import assert_close, laid_out, normal, random_problem
 
 # Depths that fill their last lane group are read in place; the others are staged.
-CHANNELS = [(1, 8, 37), (2, 7, 16), (21, 1, 1), (1, 11, 3)]
+CHANNELS = {
+    "channels": [(1, 8, 37), (2, 7, 16)],
+    "depthwise": [(21, 1, 1)],
+    "planar": [(1, 11, 3), (2, 2, 1)],
+    "spread": [(1, 12, 3), (2, 5, 2)],
+}
 
 
-def problems(isa, dtype, fuzz):
-    """Each path in both layouts under `make fuzz`, and otherwise in alternate ones."""
-    rng = np.random.default_rng([*isa.encode(), *np.dtype(dtype).name.encode()])
-    layouts = [True, bool(rng.integers(2)), *rng.permutation([False, True]).tolist()]
-    for channels, chosen in zip([*CHANNELS, (1, 19, 20)], [*layouts, False], strict=True):
-        for last in (False, True) * 5 if fuzz else (chosen,):
-            yield rng, last, *random_problem(rng, channels, 2 if fuzz else 1)
+def problems(isa, path, dtype, fuzz):
+    """Every layer in both layouts under `make fuzz`, and otherwise one that changes with the ISA."""
+    rng = np.random.default_rng([*f"{isa} {path} {np.dtype(dtype)}".encode()])
+    cases = [(channels, last) for channels in CHANNELS[path] for last in (False, True)]
+    for channels, last in cases * 5 if fuzz else [cases[rng.integers(len(cases))]]:
+        yield rng, last, *random_problem(rng, channels, 2 if fuzz else 1)
 
 
 def integers(rng, shape, dtype):
@@ -26,8 +30,8 @@ def integers(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
-def test_half_precision(isa, guard, dtype, fuzz):
-    for rng, last, x_shape, weight_shape, options in problems(isa, dtype, fuzz):
+def test_half_precision(isa, guard, path, dtype, fuzz):
+    for rng, last, x_shape, weight_shape, options in problems(isa, path, dtype, fuzz):
         x, weight = normal(rng, *x_shape).astype(dtype), normal(rng, *weight_shape).astype(dtype)
         bias = normal(rng, weight_shape[1] * options["groups"])
         y = jitgen.conv_transpose(
@@ -40,8 +44,8 @@ def test_half_precision(isa, guard, dtype, fuzz):
         assert np.all(((exact - slack).astype(dtype) <= y) & (y <= (exact + slack).astype(dtype)))
 
 
-def test_bfloat16_weights_round_a_float32_input(isa, fuzz):
-    for rng, last, x_shape, weight_shape, options in problems(isa, np.float32, fuzz):
+def test_bfloat16_weights_round_a_float32_input(isa, path, fuzz):
+    for rng, last, x_shape, weight_shape, options in problems(isa, path, np.float32, fuzz):
         x, weight = normal(rng, *x_shape), normal(rng, *weight_shape).astype(bfloat16)
         y = jitgen.conv_transpose(laid_out(x, last), weight, channels_last=last, **options)
         assert y.dtype == np.float32
@@ -49,8 +53,8 @@ def test_bfloat16_weights_round_a_float32_input(isa, fuzz):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-def test_integer_sums_are_exact(isa, guard, dtype, fuzz):
-    for rng, last, x_shape, weight_shape, options in problems(isa, dtype, fuzz):
+def test_integer_sums_are_exact(isa, guard, path, dtype, fuzz):
+    for rng, last, x_shape, weight_shape, options in problems(isa, path, dtype, fuzz):
         x, weight = integers(rng, x_shape, dtype), integers(rng, weight_shape, np.int8)
         y = jitgen.conv_transpose(
             guard(laid_out(x, last)), guard(weight), channels_last=last, **options
@@ -70,11 +74,11 @@ def test_sums_beyond_float32_stay_exact():
     assert np.all(jitgen.conv_transpose(x, weight) == -1001 * 255 * 127)
 
 
-def test_scaled_integers_round_alike_everywhere(isa, guard, fuzz):
-    results = [np.float32, np.uint8, np.int8, np.int32, np.float32]
-    for index, (rng, last, x_shape, weight_shape, options) in enumerate(problems(isa, "u1", fuzz)):
+def test_scaled_integers_round_alike_everywhere(isa, guard, path, fuzz):
+    for rng, last, x_shape, weight_shape, options in problems(isa, path, np.uint8, fuzz):
         x, weight = integers(rng, x_shape, np.uint8), integers(rng, weight_shape, np.int8)
-        channels, out_dtype = weight_shape[1] * options["groups"], results[index % len(results)]
+        channels = weight_shape[1] * options["groups"]
+        out_dtype = rng.choice([np.float32, np.uint8, np.int8, np.int32])
         scale, bias = normal(rng, channels) / 100, normal(rng, channels) * 10
         sums = laid_out(oracle.transposed(x, weight, **options), True).astype(np.float32)
         expected = sums * scale + bias

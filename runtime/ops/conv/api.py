@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitgen.kernels.conv.config import Layer, Tiling
+from jitgen.kernels.conv.config import Layer, Shape, Tiling
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops import post_ops as post
@@ -86,12 +86,13 @@ class ConvTranspose:
             parameters = parameters._replace(operands=operands)
         return core.run(self._spec, parameters, self._packer, checks.real_array("x", x), out)
 
-    def _packer(self, layer: Layer, tiling: Tiling) -> Array:
-        packed = self._packed.get((layer, tiling))
+    def _packer(self, shape: Shape) -> Array:
+        key = shape.config.layer, shape.packing
+        packed = self._packed.get(key)
         if packed is None:  # threads that race here each pack the same bytes
-            packed = arrays.aligned_empty(weights.packed_bytes(self._weight, tiling), np.uint8)
-            weights.pack(self._weight, layer, tiling, packed)
-            self._packed[layer, tiling] = packed
+            packed = arrays.aligned_empty(weights.packed_bytes(self._weight, shape), np.uint8)
+            weights.pack(self._weight, shape, packed)
+            self._packed[key] = packed
         return packed
 
     def __repr__(self) -> str:
@@ -187,9 +188,9 @@ def conv_backward_data(
 def _run_once(spec: Spec, parameters: Parameters, weight: Array, x: Array, out: Any) -> Array:
     borrowed = []
 
-    def packer(layer: Layer, tiling: Tiling) -> Array:
-        borrowed.append(arrays.take_scratch(weights.packed_bytes(weight, tiling)))
-        weights.pack(weight, layer, tiling, borrowed[0])
+    def packer(shape: Shape) -> Array:
+        borrowed.append(arrays.take_scratch(weights.packed_bytes(weight, shape)))
+        weights.pack(weight, shape, borrowed[0])
         return borrowed[0]
 
     result = core.run(spec, parameters, packer, x, out)

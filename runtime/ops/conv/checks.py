@@ -1,13 +1,12 @@
 """Turning a caller's values into arrays and integers, or into an error that names the argument."""
 
 import operator
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
-from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, is_masked
 
 LARGEST = 2**31 - 1  # of a stride, a padding, a dilation or a block
 MAX_CHANNELS = 2**24  # so that the pixels of one loop trip are within a 32-bit displacement
@@ -19,7 +18,7 @@ _USUAL_DTYPES = frozenset(map(np.dtype, ("float32", "float16", "int8", "uint8"))
 def real_array(name: str, value: object) -> Array:
     if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES:
         return value
-    if type(value) is not np.ndarray and np.ma.isMaskedArray(value):
+    if is_masked(value):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(value)")
     try:
         array = np.asarray(value)
@@ -60,13 +59,8 @@ def kernel_type(dtype: np.dtype[Any]) -> DType | None:
     return _KERNEL_TYPES.get(dtype.name)
 
 
-@cache
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
-    if dtype == BF16:
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(dtype.numpy_name)
+    return NUMPY_TYPES[dtype]
 
 
 def result_type(name: str, value: Any) -> DType:

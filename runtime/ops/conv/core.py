@@ -9,13 +9,14 @@ import numpy as np
 from jitgen.arguments import layout
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
 from jitgen.kernels.conv.blocks import SHARE_BYTES, Operand, Share
-from jitgen.kernels.conv.config import ConvConfig, Layer, Tiling, tiling_for
+from jitgen.kernels.conv.config import ConvConfig, Layer, Shape, shape_for
 from jitgen.post_ops import Chain, accumulates
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops import post_ops
 from jitgen.runtime.ops.conv import checks, planning
 from jitgen.runtime.ops.conv.geometry import Dimension, Options
+from jitgen.runtime.ops.conv.paths import with_best_path
 from jitgen.runtime.ops.conv.planning import Plan
 
 _LARGEST_RESULT = 2**56  # elements
@@ -46,15 +47,14 @@ class Parameters(NamedTuple):
 class Prepared(NamedTuple):
     """A spec met with an input's shape and type."""
 
-    config: ConvConfig
-    tiling: Tiling
+    shape: Shape
     source_dtype: np.dtype[Any]
     result_dtype: np.dtype[Any]
     result_shape: tuple[int, ...]
     plan: Plan | None  # None for an empty batch
 
 
-Packer = Callable[[Layer, Tiling], Array]
+Packer = Callable[[Shape], Array]
 
 
 def run(spec: Spec, parameters: Parameters, packer: Packer, x: Array, out: Any) -> Array:
@@ -89,7 +89,7 @@ def run(spec: Spec, parameters: Parameters, packer: Packer, x: Array, out: Any) 
     if not in_place and accumulates(spec.chain):
         result[...] = out
     if prepared.plan:
-        weights = packer(prepared.config.layer, prepared.tiling)
+        weights = packer(prepared.shape)
         _execute(prepared.plan, (source, result, weights, *parameters[:2]), records)
     if out is None:
         return result
@@ -152,6 +152,7 @@ def _prepare(
 
     source, weights = _operand_types(x_dtype, spec.weight_dtype)
     layer = Layer(spec.groups, inputs // spec.groups, columns, weights, source == S8)
+    layer = with_best_path(layer, dimensions, target.isa)
     needs_floats = spec.biased or spec.scaled or bool(spec.chain)
     if weights == S8:
         _check_sums_fit(layer, dimensions)
@@ -171,13 +172,13 @@ def _prepare(
         spec.chain,
         operands_vary,
     )
-    images, plan = math.prod(batch), None
+    images, steps, plan = math.prod(batch), shape_for(config, target.isa), None
     if images:
         # The result is allocated later; finding that it cannot be should not wait for a long plan.
         np.empty(shape, checks.numpy_dtype(result))
-        plan = planning.plan(config, [Dimension(images, images), *dimensions], target, thread_count)
+        plan = planning.plan(steps, [Dimension(images, images), *dimensions], target, thread_count)
     dtypes = checks.numpy_dtype(source), checks.numpy_dtype(result)
-    return Prepared(config, tiling_for(layer, target.isa), *dtypes, shape, plan)
+    return Prepared(steps, *dtypes, shape, plan)
 
 
 def _operand_types(x: np.dtype[Any], weight: np.dtype[Any]) -> tuple[DType, DType]:
@@ -208,9 +209,7 @@ def _check_sums_fit(layer: Layer, dimensions: Sequence[Dimension]) -> None:
 
 
 def _writable(out: object) -> Array:
-    if not isinstance(out, np.ndarray) or (
-        type(out) is not np.ndarray and np.ma.isMaskedArray(out)
-    ):
+    if not isinstance(out, np.ndarray) or arrays.is_masked(out):
         raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
     if not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -73,6 +74,21 @@ class Options(NamedTuple):
 
 
 def options(rank: int, stride: Any, padding: Any, output_padding: Any, dilation: Any) -> Options:
+    given = stride, padding, output_padding, dilation
+    return (_remembered_options if _is_plain(given) else _checked_options)(rank, *given)
+
+
+def _is_plain(values: tuple[Any, ...]) -> bool:
+    """Whether these are just ints and tuples, which equal only what means the same."""
+    for value in values:
+        if type(value) is not int and (type(value) is not tuple or not _is_plain(value)):
+            return False
+    return True
+
+
+def _checked_options(
+    rank: int, stride: Any, padding: Any, output_padding: Any, dilation: Any
+) -> Options:
     def numbers(name: str, value: Any, lowest: int) -> tuple[int, ...]:
         return tuple([checks.integer(name, each, lowest) for each in _per_axis(name, value, rank)])
 
@@ -93,6 +109,9 @@ def options(rank: int, stride: Any, padding: Any, output_padding: Any, dilation:
                 f"with stride {stride} and dilation {dilation}"
             )
     return result
+
+
+_remembered_options = lru_cache(maxsize=256)(_checked_options)
 
 
 def _per_axis(name: str, value: Any, rank: int) -> list[Any]:

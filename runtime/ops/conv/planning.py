@@ -10,10 +10,11 @@ import numpy as np
 from jitgen.arguments import FIELD_BYTES, layout
 from jitgen.kernels.conv import convolution
 from jitgen.kernels.conv.blocks import ENTRY_BYTES, Axis, Geometry, Segment, Sweep
-from jitgen.kernels.conv.config import MAX_TILE_ROWS, ConvConfig, Path, Shape, tiling_for
+from jitgen.kernels.conv.config import Path, Shape
 from jitgen.kernels.conv.finishing import STRIP_PIXELS
 from jitgen.kernels.conv.prefetching import CHUNK_BYTES, MOST_CHUNKS
 from jitgen.kernels.conv.staging import ROW_BYTES
+from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
 from jitgen.kernels.gemm import CACHE_LINE
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import Array
@@ -21,12 +22,14 @@ from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.conv.geometry import Dimension
 
+SPREAD_BLOCK_BYTES = 2**20  # larger, as neighbouring blocks repeat each other's products
+
 _BLOCK_BYTES = 2**19  # of input and sums: half of L2, beside the weights
 _LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would leave the tiles short of rows
 _FEWEST_POSITIONS = 48
 _SHARED_WORK = 2**15  # vector instructions that are worth a thread
 _ROUND_WORK = 2**28  # that a thread does before it returns to Python
-_ITEMS_PER_THREAD = 8
+_ITEMS_PER_THREAD = 4
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 
 
@@ -76,10 +79,10 @@ class Cut(NamedTuple):
         return Cut(self.dimension, self.outputs // next(divisors, self.outputs))
 
 
-def plan(config: ConvConfig, dimensions: Sequence[Dimension], target: Target, threads: int) -> Plan:
+def plan(shape: Shape, dimensions: Sequence[Dimension], target: Target, threads: int) -> Plan:
     """`dimensions` starts with the batch. Source and result are contiguous in their layouts."""
-    shape = Shape(config, tiling_for(config.layer, target.isa))
-    tiling, layer = shape.tiling, config.layer
+    config, tiling, packing = shape
+    layer = config.layer
     sections = tiling.groups * tiling.sections
     work = _work(shape, dimensions)
     threads = max(1, min(threads, work // _SHARED_WORK))
@@ -97,6 +100,9 @@ def plan(config: ConvConfig, dimensions: Sequence[Dimension], target: Target, th
     staged_bytes, *staged_steps = _steps([cut.staged for cut in cuts], shape.staged_pitch)
     buffer_bytes, *buffer_steps = _steps([cut.outputs for cut in cuts], tiling.buffer_pitch)
     section_bytes, *tap_steps = _steps([d.taps for d in dimensions], tiling.tap_bytes)
+    if tiling.path is Path.SPREAD:
+        section_bytes = packing.sections * packing.tap_bytes
+        tap_steps = _steps([d.taps for d in dimensions], 4 * tiling.columns)[1:]
     sweeps = [Sweep(0), Sweep(0)]
     if blocks > 1:
         before = sum(d.shift(d.taps - 1) * step for d, step in zip(dimensions, source_steps))
@@ -111,7 +117,7 @@ def plan(config: ConvConfig, dimensions: Sequence[Dimension], target: Target, th
         ]
     chunks = sum(math.prod(sweep[1 : 2 * len(cuts) + 2 : 2]) for sweep in sweeps)
     plane_bytes, offsets = _scratch(shape, cuts, staged_bytes, buffer_bytes, chunks)
-    if not shape.stages:
+    if not shape.reads_scratch:
         staged_steps = source_steps
     sums_steps = buffer_steps if shape.buffers else target_steps
 
@@ -160,21 +166,30 @@ def _work(shape: Shape, dimensions: Sequence[Dimension]) -> int:
 
 def _cuts(shape: Shape, dimensions: Sequence[Dimension], wanted_blocks: int) -> list[Cut]:
     tiling = shape.tiling
-    input_bytes = max(4 * tiling.depth, shape.staged_pitch) + ENTRY_BYTES
+    spreads = tiling.path is Path.SPREAD
+    in_place = shape.packing.staged_channels * shape.config.source.size * (not shape.stages)
+    input_bytes = (
+        max(4 * tiling.depth * (tiling.path is Path.PLANAR), shape.staged_pitch)
+        + in_place
+        + ENTRY_BYTES
+    )
+    limit = SPREAD_BLOCK_BYTES if spreads else _BLOCK_BYTES
     cuts = [Cut(dimension, dimension.outputs) for dimension in dimensions]
     while True:
         staged = math.prod(cut.staged for cut in cuts)
         size = staged * input_bytes + math.prod(cut.outputs for cut in cuts) * tiling.buffer_pitch
-        wants_less = size > _BLOCK_BYTES or math.prod(cut.blocks for cut in cuts) < wanted_blocks
+        wants_less = size > limit or math.prod(cut.blocks for cut in cuts) < wanted_blocks
         can_spare = math.prod(cut.positions for cut in cuts) >= 2 * _FEWEST_POSITIONS
         candidates = [index for index, cut in enumerate(cuts) if cut.outputs > 1]
         if not candidates or not (size > _LARGEST_BLOCK_BYTES or (wants_less and can_spare)):
             return cuts
-        index = max(candidates, key=lambda index: _ease_of_cutting(cuts, index))
+        index = max(
+            candidates, key=lambda index: _ease_of_cutting(cuts, index, 1 if spreads else 8)
+        )
         cuts[index] = cuts[index].halved()
 
 
-def _ease_of_cutting(cuts: Sequence[Cut], index: int) -> tuple[float, int]:
+def _ease_of_cutting(cuts: Sequence[Cut], index: int, row_cost: int) -> tuple[float, int]:
     """Prefer a cut that stages little twice, then an outer one: long rows stream well."""
     cut = cuts[index]
     if cut.positions == 1:
@@ -182,7 +197,9 @@ def _ease_of_cutting(cuts: Sequence[Cut], index: int) -> tuple[float, int]:
     if index == 0:
         return math.inf, 0
     overlap = (
-        max(cut.dimension.reach, 1 / 64) if index < len(cuts) - 1 else 8 * (cut.dimension.reach + 1)
+        max(cut.dimension.reach, 1 / 64)
+        if index < len(cuts) - 1
+        else row_cost * (cut.dimension.reach + 1)
     )
     return cut.positions / overlap, -index
 
@@ -223,12 +240,14 @@ def _scratch(
     rows = math.prod(cut.staged for cut in cuts) // cuts[-1].window
     strip = 4 * STRIP_PIXELS * tiling.format.lanes
     staged_bytes += _OVERRUN * shape.staged_pitch
+    if tiling.path is Path.SPREAD:
+        pixels = math.prod(cut.staged for cut in cuts) + MAX_TILE_ROWS
     if tiling.path is Path.PLANAR:
         # An odd number of lines spreads the planes over the cache's sets.
         plane = CACHE_LINE * (-(-(staged_bytes + 4 * tiling.format.columns) // CACHE_LINE) | 1)
         staged_bytes, strip, pixels = tiling.depth * plane, max(strip, tiling.section * plane), 0
     sizes = [
-        staged_bytes if shape.stages else 0,
+        staged_bytes if shape.reads_scratch else 0,
         buffer_bytes + _OVERRUN * tiling.buffer_pitch if shape.buffers else 0,
         strip,
         max(pixels * ENTRY_BYTES, rows * ROW_BYTES),
@@ -249,7 +268,7 @@ def _taps(shape: Shape, cut: Cut, staged_step: int, weights_step: int) -> _Taps:
     """Which taps each output along one axis takes, and where their inputs and weights are."""
     dimension = cut.dimension
     shifts = [dimension.shift(tap) for tap in range(dimension.taps)]
-    if not shape.stages:
+    if not shape.reads_scratch:
         windows, places = [], shifts
     elif cut.window_per_tap:
         windows, places = shifts, [tap * cut.window for tap in range(dimension.taps)]

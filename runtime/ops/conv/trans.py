@@ -31,7 +31,7 @@ def conv_bwd_trans(
     image = checks.real_array("d_out", d_out)
     if image.ndim != 3 or image.shape[2] > checks.MAX_CHANNELS:
         raise ValueError(
-            f"d_out must have shape (H, W, C), with C up to {checks.MAX_CHANNELS}; got {image.shape}"
+            f"d_out must have shape (H, W, C) with C <= {checks.MAX_CHANNELS}; got {image.shape}"
         )
     if image.itemsize > 8:
         raise TypeError(f"d_out must have elements of at most 8 bytes; got dtype {image.dtype}")

@@ -1,0 +1,36 @@
+"""Choosing what the lanes hold. The choice never depends on the image's size or the batch."""
+
+import math
+from collections.abc import Sequence
+
+from jitgen.isa import Isa
+from jitgen.kernels.conv.config import Layer, Path, format_of
+from jitgen.runtime.ops.conv.geometry import Dimension
+from jitgen.runtime.ops.conv.planning import SPREAD_BLOCK_BYTES
+
+_FEWEST_DEPTHWISE = 4
+# A planar tile of one, two, or more channels waits this much for its unaligned loads.
+_PLANAR_SLOWDOWN = (3.0, 1.8, 1.3)
+
+
+def with_best_path(layer: Layer, dimensions: Sequence[Dimension], isa: Isa) -> Layer:
+    """Compare the paths by the vector instructions that they spend on one input pixel."""
+    groups, depth, columns = layer[:3]
+    if depth == columns == 1 and groups >= _FEWEST_DEPTHWISE:
+        return layer._replace(path=Path.DEPTHWISE)
+    format = format_of(layer, isa)
+    lanes, steps = format.lanes, -(-depth // format.group) * format.left_bytes // 4
+    taps, phases = math.prod(d.taps for d in dimensions), math.prod(d.stride for d in dimensions)
+    vectors, slowdown = -(-columns // lanes), _PLANAR_SLOWDOWN[min(columns, 3) - 1]
+    costs = {
+        Path.CHANNELS: taps * (steps * (vectors + 0.15) + 1) + phases * (4 + vectors),
+        Path.PLANAR: taps * depth * columns * slowdown / lanes + depth / 2 + phases * 2 * columns,
+    }
+    # Spread blocks multiply the pixels that they share with their neighbours again.
+    side = (SPREAD_BLOCK_BYTES / (4 * (taps * columns + depth))) ** (1 / len(dimensions))
+    if vectors <= 2 and all(4 * d.reach <= side for d in dimensions):
+        repeats = math.prod(1 + d.reach / side for d in dimensions)
+        products = -(-taps * columns // lanes) * (steps + 2) * repeats
+        costs[Path.SPREAD] = 4 + products + taps * vectors + phases * (6 + vectors)
+    path = min(costs, key=costs.__getitem__)
+    return layer._replace(path=path, taps=taps if path is Path.SPREAD else 1)
