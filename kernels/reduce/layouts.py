@@ -5,6 +5,7 @@ No load is masked. Where an axis is not a whole number of vectors, the last over
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jitgen import transfer
 from jitgen.kernels.reduce.arithmetic import State, arithmetic_of, combine_all
@@ -13,7 +14,7 @@ from jitgen.kernels.reduce.reader import Reader, Stride
 from jitgen.kernels.reduce.walk import Block, Cascade, Tile, Walk
 from jitgen.operands import Memory
 from jitgen.scalars import Int, Integer
-from jitgen.vectors import Vec, Vectors
+from jitgen.vectors import Mask, Vec, Vectors
 
 MARGIN = 128  # bytes before the arena: the identity, and a last vector that starts before its tile
 
@@ -54,6 +55,15 @@ class Accumulator(ABC):
         return self.arena._replace(index=output.operand, scale=self.size)
 
 
+class Stretch(NamedTuple):
+    """How a block of a row divides into vectors."""
+
+    offset: Int  # of the first
+    before_last: Int
+    last_offset: Int
+    seen: Mask | None  # the last one's lanes that the others cover, unless repeating is harmless
+
+
 class Rows(Accumulator):
     """Totals stay in registers while a block lasts, and their lanes are folded at the end."""
 
@@ -62,15 +72,15 @@ class Rows(Accumulator):
         reader, stride = self.reader(walk.schedule.run_stride), walk.stride()
         row = tile.addresses[SOURCE].copy()
         last_row = row + (tile.length - 1) * stride
+        long = self.config.layout.long
+        only = None if long else self._stretch(reader, Block(walk.schedule.run, asm.integer(0)))
         for output in asm.range(0, tile.length, group, "rows"):
-            rows = []
-            for _ in range(group):
-                rows.append(row.at_most(last_row))  # an incomplete group repeats its last row
-                row += stride
-            if self.config.layout.long:
-                totals = self._all_blocks(reader, rows)
-            else:
-                totals = self._one_block(reader, rows, Block(walk.schedule.run, asm.integer(0)))
+            rows = [row.copy()]
+            for _ in range(1, group):
+                rows.append(rows[-1] + stride)
+                rows[-1].set_if(rows[-1] > last_row, last_row)  # a short group repeats its last row
+            row.set(rows[-1] + stride)
+            totals = self._one_block(reader, rows, only) if only else self._all_blocks(reader, rows)
             together = min(group, 16 // self.size)
             for first in range(0, group, together):
                 folded = self._fold(totals[first : first + together])
@@ -83,7 +93,7 @@ class Rows(Accumulator):
         )
         places = [cascade.top.at(index, width) for index in range(len(rows))]
         for block in cascade.blocks():
-            totals = self._one_block(reader, rows, block)
+            totals = self._one_block(reader, rows, self._stretch(reader, block))
             for _ in cascade.carries():
                 for total, place in zip(totals, places):
                     self._add(total, self.load(place))
@@ -91,12 +101,18 @@ class Rows(Accumulator):
                 self.store(place, total)
         return totals
 
-    def _one_block(self, reader: Reader, rows: list[Int], block: Block) -> list[State]:
+    def _stretch(self, reader: Reader, block: Block) -> Stretch:
+        last_offset = (block.length - self.lanes) * reader.stride + block.offset
+        harmless = self.config.formula.operation in ("max", "min")
+        seen = None if harmless else self.v.first(-block.length % self.lanes).active()
+        return Stretch(block.offset, (block.length - 1) // self.lanes, last_offset, seen)
+
+    def _one_block(self, reader: Reader, rows: list[Int], stretch: Stretch) -> list[State]:
         asm, v, arithmetic, depth = self.asm, self.v, self.arithmetic, self.config.depth
         identity = arithmetic.identity(v)
         totals = [tuple(word.copy() for word in identity) for _ in rows]
-        offset, step = block.offset.copy(), reader.stride * self.lanes
-        before_last = (block.length - 1) // self.lanes
+        offset, step = stretch.offset.copy(), reader.stride * self.lanes
+        before_last, seen = stretch.before_last, stretch.seen
         for vectors in sorted({depth, 1}, reverse=True):
             trips = before_last // depth if vectors == depth else before_last % depth
             with asm.repeat(trips, f"by_{vectors}_vectors"):
@@ -107,12 +123,8 @@ class Rows(Accumulator):
                 offset += step * vectors
 
         asm.comment("the block's last vector")
-        repeated = -block.length % self.lanes
-        offset -= repeated * reader.stride
-        harmless = self.config.formula.operation in ("max", "min")
-        seen = None if harmless else v.first(repeated).active()
         for total, row in zip(totals, rows):
-            last = reader.read(row.at(offset))
+            last = reader.read(row.at(stretch.last_offset))
             if seen is not None:
                 last = tuple(v.where(seen, *choice) for choice in zip(identity, last))
             self._add(total, last)

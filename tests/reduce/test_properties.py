@@ -47,7 +47,8 @@ def test_every_type_in_every_layout(isa, rng, dtype, fuzz):
 CUTS = {
     "sliced run": ((600_001,), 0),
     "sliced columns": ((2_051, 257), 0),
-    "sliced outer axis": ((7, 3, 80_000), (0, 2)),
+    "outermost axis kept": ((7, 3, 30_000), (0, 2)),
+    "sliced outer axis": ((1_100, 2, 260), (0, 1)),
     "widened columns": ((2, 5_003, 3), 1),
     "widened, then sliced": ((200_003, 3), 0),
     "short runs kept": ((70, 9, 7), (0, 2)),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitgen.runtime.machine.arrays import Array, understood_dtype
+from jitgen.runtime.machine.arrays import Array, is_masked, understood_dtype
 from jitgen.runtime.ops.reduce.recipe import NumpyType, element_type
 
 Shape = tuple[int, ...]
@@ -14,7 +14,7 @@ Axes = int | Shape | None
 
 
 def as_array(value: Any, argument: str) -> Array:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.isMaskedArray(value):
+    if is_masked(value):
         raise TypeError(
             f"{argument} is a masked array, whose mask would be ignored; use numpy.ma, or "
             f"{argument}.filled(value)"

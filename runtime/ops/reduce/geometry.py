@@ -49,7 +49,7 @@ class Problem(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The reduced axis of this number becomes `parts` outputs of a first pass, which a second combines."""
+    """One reduced axis becomes `parts` outputs of a first pass, which a second combines."""
 
     axis: int
     parts: int
@@ -79,7 +79,9 @@ def choose_cut(problem: Problem, size: int) -> Cut | None:
     if problem.outputs * problem.terms < 2048 or not problem.reduced:
         return None
     if problem.reduces_innermost:
-        return _keep_short_runs(problem, size) or _slice(problem, 1)
+        return (
+            _keep_short_runs(problem, size) or _keep_outermost(problem, size) or _slice(problem, 1)
+        )
     width = min(problem.kept[0].length, 4 * _WIDE_BYTES // size)
     return _widen_columns(problem, size) or _slice(problem, width)
 
@@ -141,6 +143,16 @@ def _keep_short_runs(problem: Problem, size: int) -> Cut | None:
     runs = problem.terms // run
     few_partials = runs >= 32 or (runs >= 4 and problem.outputs * run <= _SLICE_ELEMENTS)
     return Cut(0, run, 1) if run * size < _WIDE_BYTES and few_partials else None
+
+
+def _keep_outermost(problem: Problem, size: int) -> Cut | None:
+    """Long runs are read in the order of memory, rather than output by output."""
+    run, outermost = problem.reduced[0], problem.reduced[-1]
+    jumps = problem.kept and problem.kept[0].distance < outermost.distance < math.inf
+    large = problem.outputs * problem.terms >= _FEWEST_SLICES * _SLICE_ELEMENTS
+    if jumps and large and run.length * size >= _WIDE_BYTES // 4:
+        return Cut(len(problem.reduced) - 1, outermost.length, 1)
+    return None
 
 
 def _widen_columns(problem: Problem, size: int) -> Cut | None:

@@ -24,7 +24,7 @@ from jitgen.runtime.ops.reduce.geometry import Axis, Problem
 
 _LONG_AXIS = 32
 _SHORT_ROW_BYTES = 512
-_TILE_ELEMENTS = 2**16  # so that threads have tiles to share
+_TILE_ELEMENTS = 2**14  # so that threads have tiles to share
 _CACHED_BYTES = 2**14
 _UNCACHED_BYTES = 2**23
 # Steps of a running total before it joins the cascade. These keep the error near pairwise.
@@ -85,10 +85,13 @@ def _choose_layout(
     formula, source = config.formula, config.source
     element = source.dtype.size * (formula.words if source.partial else 1)
     fewest = 16 // formula.lanes.size  # rows are folded by shuffles, which need a whole register
+    uncached = problem.outputs * problem.terms * element >= _UNCACHED_BYTES
 
     def laid_along(axis: Axis) -> Layout:
         strided = axis.length > 1 and (axis.stride != element or element != source.dtype.size)
         most = most_lanes(isa, formula, source, strided=strided)
+        if uncached:  # loads of 64 bytes were a quarter slower from main memory
+            most = min(most, 32 // source.dtype.size)
         return Layout(lanes=min(most, 1 << axis.length.bit_length() - 1), group=1, strided=strided)
 
     outputs, run = kept[0], reduced[0]
@@ -112,13 +115,18 @@ def _choose_layout(
 
     layout = laid_along(lanes_axis)
     if any(lanes_axis is axis for axis in kept):
-        far = problem.outputs * problem.terms * element >= _UNCACHED_BYTES and not layout.strided
-        return lanes_axis, _nearest_long(reduced), layout._replace(kind="columns", prefetch=far)
+        prefetch = uncached and not layout.strided
+        return (
+            lanes_axis,
+            _nearest_long(reduced),
+            layout._replace(kind="columns", prefetch=prefetch),
+        )
     outputs = _nearest_long(kept)
     # Short rows share the cost of a fold. Long ones arrive faster as a single stream.
     short = lanes_axis.length * formula.lanes.size < _SHORT_ROW_BYTES
-    group = ROW_GROUP if short and outputs.length > 2 and not formula.extended else 1
-    return outputs, lanes_axis, layout._replace(group=group)
+    if short and outputs.length > 2 and not formula.extended:
+        layout = layout._replace(group=ROW_GROUP, lanes=min(layout.lanes, 2 * fewest))
+    return outputs, lanes_axis, layout
 
 
 def _nearest_long(axes: Sequence[Axis]) -> Axis:

@@ -47,15 +47,15 @@ def _shortcut(
 ) -> Callable[[Array, Any], Any]:
     """A function that takes a checked array and axis, and makes itself the latest."""
     prepared = Prepared(name, shape, strides, dtype, axes, keep, chosen)
-    small = prepared.small_pass
-    if small is None or chosen.emulate:
-        return lambda a, _axis: prepared.run(a)
-    enter, allocate = small.function.run_unobserved, prepared.allocate if prepared.shape else None
+    small = None if chosen.emulate else prepared.small_pass
+    enter = small.function.run_unobserved if small else None
+    allocate = prepared.allocate if prepared.shape else None
     spare: list[tuple[memoryview, object, Array]] = []  # each running call holds one
 
     checked_axis, checked_target = axes, chosen
 
     def pack() -> tuple[memoryview, object, Array]:
+        assert small is not None
         words, scalar = np.zeros(_ALARM + 1, np.int64), np.zeros(1, prepared.dtype)
         alarm = address(words[_ALARM:])
         words[:_ALARM] = Call(0, address(scalar), alarm, 0, small.schedule, 0, small.tiles)
@@ -72,7 +72,7 @@ def _shortcut(
             and target() is checked_target
         ):
             return _look_up(name, a, axis, keepdims)
-        if observers:
+        if observers or enter is None:
             return prepared.run(a)
         try:
             packed = spare.pop()
