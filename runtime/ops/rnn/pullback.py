@@ -30,7 +30,8 @@ class Pullback:
         workspace = self._workspace
         if workspace is None:
             workspace = arrays.take_scratch(self._workspace_bytes)
-            core.forward(self._weights, *self._replay, workspace=workspace)
+            x, hx, attention = self._replay
+            core.forward(self._weights, x, hx, self._lengths, attention, workspace=workspace)
         result = core.backward(self._weights, workspace, self._layout, self._lengths, dy, d_h_n)
         if workspace is not self._workspace:
             arrays.return_scratch(workspace)
@@ -57,7 +58,7 @@ def vjp(
         outputs = core.forward(weights, x, hx, lengths, attention)
         states = layout.caller_states(inputs.fresh_states("hx", spec, layout, hx), np.dtype("f4"))
         scores = None if attention is None else np.array(attention)
-        pullback._replay = x.copy(), states, lengths, scores
+        pullback._replay = x.copy(), states, scores
         return outputs, pullback
     workspace = pullback._workspace = arrays.take_scratch(pullback._workspace_bytes)
     weakref.finalize(pullback, arrays.return_scratch, workspace)

@@ -22,11 +22,12 @@ from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES
 from jitgen.runtime.ops.rnn.weights import Weights
 
 _FLOAT32 = NUMPY_TYPES[F32]
-_MOST_SCRATCH_BYTES = 2**18
+_MOST_SCRATCH_BYTES = 2**20
 _MOST_SLOTS = 1024
 # The fields of `ForwardArguments` up to `scratch`.
 _pack_head = struct.Struct("<9q").pack
-_HEAD_BYTES = 72
+_HEAD = (0, 0, 0, 0, 0, 0, 0, 0, 0)
+_HEAD_BYTES = 8 * len(_HEAD)
 
 
 class _Layer(NamedTuple):
@@ -49,9 +50,8 @@ class Shortcut:
         self._y_shape = y_shape
         self._state_shapes = [layout.state_shape(spec, width) for width in spec.state_widths]
         self._x_strides = layout.time_major(x).strides[:2]
-        self._y_strides = layout.time_major(np.empty(layout.shape(spec.outputs), _FLOAT32)).strides[
-            :2
-        ]
+        y = np.empty(layout.shape(spec.outputs), _FLOAT32)
+        self._y_strides = layout.time_major(y).strides[:2]
         self._scratch_bytes = max(plan.scratch_bytes for plan in plans)
         self._spare: list[tuple[Array, int, memoryview]] = []
         self._layers = []
@@ -59,7 +59,7 @@ class Shortcut:
         for index, (plan, table) in enumerate(zip(plans, tables)):
             function, schedule, _ = plan
             shared = ForwardArguments(
-                *[0] * 9,
+                *_HEAD,
                 weights=table.address,
                 row_table=self._order.entry(0),
                 rows=layout.rows,
@@ -126,7 +126,7 @@ class Shortcut:
         shapes = zip("yhc", [self._y_shape, *self._state_shapes])
         sizes = {name: math.prod(shape) * _FLOAT32.itemsize for name, shape in shapes}
         sizes["scratch"] = self._scratch_bytes
-        return function, [head + tail for tail in tails], sizes, len(board) if tails[1:] else 0
+        return function, [head + tail for tail in tails], sizes, len(board)
 
     def advance(self, x: Array, h: int, c: int) -> Array:
         """Update the states at these addresses, and return y."""

@@ -60,7 +60,7 @@ class Spec(NamedTuple):
     @remembered
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """In PyTorch's order."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for layer in range(self.layers):
             cell = self.cell_of(layer)
             gates = cell.gates * cell.units

@@ -22,7 +22,7 @@ def load(spec: Spec, stored: StateDict) -> Weights:
         stored = _read_npz(stored)
     if not isinstance(stored, Mapping):
         raise TypeError(f"arrays must map names to arrays; got {type(stored).__name__}")
-    dtype = NUMPY_TYPES[spec.cell.weights]
+    dtype: Any = NUMPY_TYPES[spec.cell.weights]
     form: Mapping[str, tuple[tuple[int, ...], Any]]
     if spec.activations:
         form = quantize.stored_form(spec)

@@ -69,9 +69,11 @@ class Crew:
         arrays.return_scratch(self._scratch)
 
 
-def sequence_arguments(sequence: Array | None) -> tuple[int, ...]:
+def sequence_arguments(sequence: Array | None) -> tuple[int, int, int]:
     """Its address, and the bytes between steps and between rows."""
-    return (0, 0, 0) if sequence is None else (address(sequence), *sequence.strides[:2])
+    if sequence is None:
+        return 0, 0, 0
+    return address(sequence), sequence.strides[0], sequence.strides[1]
 
 
 def run(

@@ -17,9 +17,9 @@ from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, suffix
 
 _THREADED_PACK_BYTES = 2**18
-# Packing costs about as much as this many rows' products.
-_UNPACKED_SLOTS = 6
-_UNPACKED_MACS = 2**20  # and, however small the weights, as much as these
+# Packing costs about as much as it saves on this many rows' products,
+_UNPACKED_SLOTS = 32
+_UNPACKED_MACS = 2**21  # or, for small weights, on this many multiply-adds
 _pack_entry = layout(ProductEntry).pack
 
 
@@ -82,22 +82,24 @@ class Weights:
         peephole = self.peephole(layer, direction)
         entries, owners = b"", []
         for product in cell.products:
-            weights, part = self._rows(product, ending), slice(product.first, None)
+            weights, part = (
+                self._rows(product, ending),
+                slice(product.first, product.first + product.columns),
+            )
             bias = self.parameters.get(f"bias_{product.parameter}{ending}")
-            bias = 0.0 if bias is None else bias[part][: product.columns]
+            bias = np.zeros(product.columns, np.float32) if bias is None else bias[part]
             column_scales, scale, shift = None, 1.0, 0.0
             if cell.weights == S8:
                 operand = "hidden" if product.name == "candidate" else product.name
                 scale, shift = map(float, self.parameters[f"{operand}_quantization_l{layer}"])
                 weight_scales = self.parameters[f"weight_{product.parameter}{ending}_scale"]
-                steps = 1 / (scale * weight_scales[part][: product.columns].astype(np.float64))
+                steps = 1 / (scale * weight_scales[part].astype(np.float64))
                 zero = shift + 128 * (self.spec.activations == S8)  # as the GEMM's u8 operand
                 bias = bias - zero * weights.sum(axis=1, dtype=np.int64) * steps
-                column_scales = _padded(steps, product.columns)
+                column_scales = _padded(steps)
             if packed:
                 weights = _pack(cell.matrix(product, target.isa), weights, target, True)
-            in_place = not packed and isinstance(bias, np.ndarray)
-            biases = _plain(bias, NUMPY_TYPES[F32]) if in_place else _padded(bias, product.columns)
+            biases = _padded(bias) if packed else _plain(bias, NUMPY_TYPES[F32])
             pointed = weights, biases, column_scales, peephole
             entries += _pack_entry(*(0 if a is None else address(a) for a in pointed), scale, shift)
             owners += [array for array in pointed if array is not None]
@@ -105,14 +107,14 @@ class Weights:
         return Table(address(table), [table, *owners])
 
 
-def _plain(values: Array | float, dtype: np.dtype[np.generic]) -> Array:
+def _plain(values: Array, dtype: np.dtype[np.generic]) -> Array:
     return np.ascontiguousarray(values, dtype)
 
 
-def _padded(values: Array | float, count: int) -> Array:
+def _padded(values: Array) -> Array:
     """Float32 values that can be read in whole vectors."""
-    padded = arrays.aligned_empty(round_up(count, 16), np.float32)
-    padded[:count], padded[count:] = values, 0
+    padded = arrays.aligned_empty(round_up(len(values), 16), np.float32)
+    padded[: len(values)], padded[len(values) :] = values, 0
     return padded
 
 
