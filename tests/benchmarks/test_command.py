@@ -40,7 +40,7 @@ def bench(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def model(tmp_path):
     """A transposed convolution with two dynamic sizes, and a second output that is random."""
-    weight = np.random.default_rng(0).standard_normal((4, 3, 4)).astype(np.float32)
+    weight = np.random.default_rng(0).standard_normal((4, 64, 16)).astype(np.float32)
     graph = helper.make_graph(
         [
             helper.make_node("ConvTranspose", ["x", "w"], ["y"], strides=[2], name="up"),
