@@ -204,29 +204,39 @@ class Multiplication(NamedTuple):
         columns, panel_columns = self.matrix.columns, self.matrix.format.columns
         count = min(_DOT_COLUMNS, columns)
         stop = asm.integer(panels.stop * panel_columns).at_most(columns)
+        tile_rows = 4 if asm.isa.avx512 else 2
+        tiled = rows - rows % tile_rows
         for next_column in asm.range(panels.start * panel_columns, stop, count, "columns"):
             # The last group overlaps the one before, and writes the same values there.
             column = next_column.at_most(columns - count)
             weights = Array(self.weights + column * (4 * self.matrix.depth))
-            for row in asm.range(0, rows, name="rows"):
-                total = self._dot_products(asm, self.left.row(row), weights, count)
-                if self.bias is not None:
-                    total += total.v.load(self.bias.at(column, 4))
-                total.v.store(self.out.row(row).address.at(column, 4), total)
+            for first, last, height in ((0, tiled, tile_rows), (tiled, rows, 1)):
+                for row in asm.range(first, last, height, "rows"):
+                    self._dot_products(asm, row, height, weights, column)
 
-    def _dot_products(self, asm: Assembler, left: Array, weights: Array, count: int) -> Vec:
-        v, depth = Vectors(asm), self.matrix.depth
-        sums = [v.zeros() for _ in range(_DOT_COLUMNS)]
+    def _dot_products(
+        self, asm: Assembler, row: Int, height: int, weights: Array, column: Int
+    ) -> None:
+        v, depth, count = Vectors(asm), self.matrix.depth, min(_DOT_COLUMNS, self.matrix.columns)
+        left, out = self.left.row(row), self.out.row(row)
+        tile = [[v.zeros() for _ in range(_DOT_COLUMNS)] for _ in range(height)]
         for span in spans(v, depth):
-            factor = v.widened(span.load(left))
-            for column in range(count):
-                sums[column].add_product(factor, v.widened(span.load(weights.skip(column * depth))))
-        for column, total in enumerate(sums):
-            while total.v.width > 16:
-                low, high = total.v.halves(total)
-                total = sums[column] = low + high
+            factors = [span.load(left.skip(i * self.left.stride // 4)) for i in range(height)]
+            for index in range(count):
+                weight = v.widened(span.load(weights.skip(index * depth)))
+                for sums, factor in zip(tile, factors, strict=True):
+                    sums[index].add_product(v.widened(factor), weight)
         four = v.fitting(count)
-        return four.op("HADDPS", four.op("HADDPS", *sums[:2]), four.op("HADDPS", *sums[2:]))
+        for i, sums in enumerate(tile):
+            for index, total in enumerate(sums):
+                while total.v.width > 16:
+                    low, high = total.v.halves(total)
+                    total = sums[index] = low + high
+            a, b, c, d = sums
+            total = four.op("HADDPS", four.op("HADDPS", a, b), four.op("HADDPS", c, d))
+            if self.bias is not None:
+                total += four.load(self.bias.at(column, 4))
+            four.store(out.address.at(column, 4) + i * self.out.stride, total)
 
 
 def _fetch(cursors: list[tuple[Int, int]]) -> None:

@@ -15,6 +15,7 @@ _LEAST_ROWS_COST = 2.5  # reading the weights takes as long as multiplying this 
 _THREAD_COST = 200_000  # the least that pays for one more thread
 _MEMBER_STEP_COST = 60_000  # the least of each step that pays for a team member's waiting
 _SLICE_COST = 2_000_000_000  # between returns to Python, under SSE4.1 too
+_EDGE_COST = 32  # a product takes as long as if it were this much deeper and wider
 
 _L1_BYTES = 2**15
 _FEW_ROWS = 16  # fewer cannot hide the reading of weights from the L2 cache
@@ -67,7 +68,7 @@ def forward_schedule(
     # A long chunk reads the input weights less often, but crowds the others out of the cache.
     slots = most_rows if light or weight_bytes > 2 * l2_bytes else 24
     chunk_slots = max(1, min(steps, slots // group_rows)) * group_rows
-    slice_steps = _slice_steps(_step_cost(cell, group_rows) / members)
+    slice_steps = _slice_steps(cell, group_rows, passes=1)
     return Schedule(groups, chunk_slots, members, at_once, chunk_slots, slice_steps)
 
 
@@ -83,7 +84,7 @@ def backward_schedule(cell: Cell, isa: Isa, steps: int, rows: int, threads: int)
     threads = _worthwhile(threads, 2 * steps * _step_cost(cell, rows))
     at_once = min(threads, groups, MOST_PARTIALS) if light else 1
     members = _members(cell, isa, group_rows, threads // at_once)
-    slice_steps = _slice_steps(2 * _step_cost(cell, group_rows))
+    slice_steps = _slice_steps(cell, group_rows, passes=2)
     slice_steps -= slice_steps % chunk_steps if slice_steps > chunk_steps else 0
     return Schedule(groups, chunk_slots, members, at_once, chunk_slots, slice_steps)
 
@@ -102,8 +103,11 @@ def _members(cell: Cell, isa: Isa, rows: int, threads: int) -> int:
     return max(1, min(threads, worth, cell.matrix(cell.products[1], isa).panels))
 
 
-def _slice_steps(step_cost: float) -> int:
-    return max(1, int(_SLICE_COST // step_cost))
+def _slice_steps(cell: Cell, rows: int, passes: int) -> int:
+    """Reckoned for one thread, as the others may not turn up."""
+    edges = sum(_EDGE_COST * (p.depth + p.columns + _EDGE_COST) for p in cell.products)
+    cost = _step_cost(cell, rows) + edges * max(rows, _LEAST_ROWS_COST)
+    return max(1, int(_SLICE_COST // (passes * cost)))
 
 
 def waves(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
