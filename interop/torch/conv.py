@@ -1,4 +1,4 @@
-"""`ConvTranspose1d`, `2d` and `3d`. The forward pass is jitgen's, and the gradients are PyTorch's."""
+"""`ConvTranspose1d`, `2d` and `3d`. The forward pass is jitgen's; the gradients are PyTorch's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -54,14 +54,14 @@ def run(
             batch_first,
             dispatch.target(),
             torch.get_num_threads(),
-            *[(t.shape, t.stride(), t.dtype, t.is_cpu) for t in tensors],
-            *[-p.data_ptr() if p.is_neg() else p.data_ptr() for p in parameters],
+            *[(t.shape, t.dtype, t.is_cpu, t.is_contiguous(), t.is_neg()) for t in tensors],
+            *map(Tensor.data_ptr, parameters),
         )
-    except (AttributeError, RuntimeError):  # None, or a tensor without strides
+    except (AttributeError, RuntimeError):  # None, or a tensor that is not dense
         return None
     if packed is None:
         weights, known = None, _live
-    elif all([p.dtype is torch.float32 and p.is_cpu for p in parameters]):  # noqa: C419
+    elif all(p.dtype is torch.float32 and p.is_cpu for p in parameters):
         weights, known = kept_weights(packed, stack, parameters)
     else:
         return None
@@ -104,7 +104,8 @@ def _prepare(
         in_place = all(p.is_contiguous() and not p.is_neg() for p in parameters)
         if not in_place or weights.worth_packing(x.shape[:-1].numel()):
             return None
-    source = as_array(x.contiguous())
+    x = x.contiguous()
+    source = as_array(x)
     return Shortcut.prepare(weights, source.swapaxes(0, -2) if batch_first else source, is_cell)
 
 

@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import torch._dynamo
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from jitgen.interop.torch import frames, recurrent, tensors
+from jitgen.interop.torch import dynamo, frames, recurrent, tensors
 from jitgen.interop.torch.packed import Accelerated
 from jitgen.interop.torch.stack import Call, Stack, spec_of
-
-# Dynamo refuses every instance of torch.nn's RNN, GRU and LSTM, whatever its forward does.
-# Assigning to the setting would reach only this thread, so its default is changed.
-vars(torch._dynamo.config)["_config"]["allow_rnn"].default = True
 
 
 class _Layer(Accelerated, nn.RNNBase):
@@ -80,6 +76,9 @@ class _Layer(Accelerated, nn.RNNBase):
 
     def _sweeps(self) -> int:
         return self.num_layers * (2 if self.bidirectional else 1)
+
+
+dynamo.admit(_Layer)
 
 
 def _scores(attention: Tensor | None, x: Tensor) -> Tensor | None:

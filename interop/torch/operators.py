@@ -9,7 +9,6 @@ from torch import Tensor
 from jitgen.interop.torch import stack as passes
 from jitgen.interop.torch.stack import Call, Stack
 from jitgen.interop.torch.tensors import are_plain, need_gradients
-from jitgen.runtime.ops.rnn import core
 
 _STACK_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in Stack.__annotations__.items())
 
@@ -132,12 +131,12 @@ def _fake_states(
 
 def _fake_rnn(*arguments: Any) -> list[Tensor]:
     stack, call, training = _parsed(arguments)
-    x, spec = call.input, passes.spec_of(stack, call.parameters[0].dtype)
+    x, dtype = call.input, call.parameters[0].dtype
     slots = x.numel() // stack.input_size if _keeps_workspace(call, training) else 0
     return [
-        x.new_empty(*x.shape[:-1], spec.outputs),
+        x.new_empty(*x.shape[:-1], passes.spec_of(stack, dtype).outputs),
         *_fake_states(stack, x, call.batch_sizes is not None, call.states),
-        x.new_empty(core.workspace_bytes(spec, slots), dtype=torch.uint8),
+        x.new_empty(slots * passes.slot_bytes(stack, dtype), dtype=torch.uint8),
     ]
 
 

@@ -10,7 +10,7 @@ Form = TypeVar("Form")
 
 
 class PackedWeights:
-    """What was last made of a module's parameters, for as long as PyTorch sees no change to them."""
+    """What was last made of a module's parameters, kept until PyTorch sees them change."""
 
     def __init__(self) -> None:
         self._kept: tuple[Hashable, list[Tensor], Any] | None = None

@@ -18,8 +18,8 @@ from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec
 from jitgen.runtime.ops.rnn.weights import Weights
 
-_SPARE_WORKSPACES = 8
-_MOST_SPARE_BYTES = 2**26  # of each
+_SPARE_WORKSPACES = 4
+_SPARE_SIZES = range(2**17, 2**26)  # in bytes; malloc reuses smaller blocks by itself
 
 
 class Stack(NamedTuple):
@@ -62,14 +62,15 @@ def spec_of(stack: Stack, dtype: torch.dtype) -> Spec:
 
 
 @lru_cache(maxsize=256)
-def _parameter_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    return spec.parameter_shapes()
+def slot_bytes(stack: Stack, dtype: torch.dtype) -> int:
+    """The workspace of one step of one row."""
+    return core.workspace_bytes(spec_of(stack, dtype), 1)
 
 
 def weights_of(stack: Stack, parameters: Sequence[Tensor], *, reused: bool = False) -> Weights:
     """Views of the parameters, which the caller keeps alive."""
     spec = spec_of(stack, parameters[0].dtype)
-    shapes = _parameter_shapes(spec).items()
+    shapes = spec.parameter_shapes().items()
     views = {
         name: inputs.shaped(name, as_array(parameter), shape)
         for (name, shape), parameter in zip(shapes, parameters, strict=True)
@@ -84,11 +85,12 @@ _spare: deque[Array] = deque(maxlen=_SPARE_WORKSPACES)
 def new_workspace(stack: Stack, call: Call) -> Tensor:
     """Uninitialised bytes for `forward`. They are used again once autograd lets go of them."""
     slots = call.input.shape[:-1].numel()
-    size = core.workspace_bytes(spec_of(stack, call.parameters[0].dtype), slots)
+    size = slots * slot_bytes(stack, call.parameters[0].dtype)
+    if size not in _SPARE_SIZES:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
     buffer = _spare_buffer(size)
     workspace = buffer[:size]
-    if size <= _MOST_SPARE_BYTES:
-        weakref.finalize(workspace, _spare.append, buffer).atexit = False
+    weakref.finalize(workspace, _spare.append, buffer).atexit = False
     return torch.from_numpy(workspace)
 
 
@@ -113,7 +115,7 @@ class _Padding:
         if batch_sizes is None:
             self.layout = inputs.Layout(shape[0], shape[1], True, False)
             return
-        sizes = as_array(batch_sizes.long())
+        sizes = np.array(batch_sizes.tolist(), np.int64)
         ordered = sizes.ndim == 1 and sizes.size and sizes[-1] >= 0 and (np.diff(sizes) <= 0).all()
         if not ordered or sizes.sum() != shape[0]:
             raise ValueError(

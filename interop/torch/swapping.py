@@ -69,7 +69,7 @@ def _objection(module: nn.Module, stock: type[nn.Module]) -> str | None:
 
 
 def _new_class(module: nn.Module) -> type[nn.Module]:
-    cls = type(module)
+    cls: Any = type(module)
     if not parametrize.is_parametrized(module):
         return _accelerated_class(cls)
     # PyTorch keeps the parametrizations in a class of their own, and goes back to its first base.
@@ -90,5 +90,5 @@ def _accelerated_class(cls: type[nn.Module]) -> type[nn.Module]:
     return type(cls.__name__, (cls, _REPLACEMENTS[stock]), {"__reduce_ex__": reduce})
 
 
-def _blank_module(cls: type[nn.Module]) -> nn.Module:
+def _blank_module(cls: Any) -> nn.Module:
     return object.__new__(_accelerated_class(cls))

@@ -18,9 +18,10 @@ NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.float16: np.dtype(np.float16),
 }
 
-_VIEWABLE_TYPES = NUMPY_TYPES | {torch.uint8: np.dtype(np.uint8), torch.int64: np.dtype(np.int64)}
+_VIEWABLE_TYPES = {**NUMPY_TYPES, torch.uint8: np.dtype(np.uint8)}
 _BFLOAT16 = NUMPY_TYPES[torch.bfloat16]
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_unpack_dual: Any = forward_ad.unpack_dual
 # Every address but the null one, at an offset one lower.
 _MEMORY = memoryview(ffi.buffer(ffi.cast("char*", 1), 2**62))
 
@@ -85,7 +86,7 @@ def check(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
             raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
         if reason := objection(tensor):
             raise TypeError(f"{name} {reason}")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        if forward_ad._current_level >= 0 and _unpack_dual(tensor).tangent is not None:
             raise TypeError(f"{name} is a dual tensor, and jitgen has no forward-mode gradients")
 
 

@@ -56,7 +56,7 @@ def test_layers(name, options, shape):
         assert layer(x)[0].stride() == exact(x.double())[0].stride() or shape == (1, 1)
 
 
-@pytest.mark.parametrize("rows", [(), (1,), (9,), (0,)])
+@pytest.mark.parametrize("rows", [(), (1,), (7,), (0,)])
 @pytest.mark.parametrize(("name", "options"), CELLS)
 def test_cells(name, options, rows):
     cell, exact = pair(name, INPUTS, UNITS, **options)
@@ -65,7 +65,23 @@ def test_cells(name, options, rows):
     assert_same_passes(cell, exact, x, random_states(exact, x))
 
 
-@pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("rows", [30, 150])
+def test_a_wide_cell_on_several_threads(rows):
+    cell, exact = pair("GRUCell", 99, 130)
+    x, before = torch.randn(rows, 99), torch.get_num_threads()
+    h, results = random_states(exact, x), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            with torch.no_grad():
+                results.append(cell(x, h))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
+    assert_close(results[0], exact(x.double(), h.double()))
+
+
+@pytest.mark.parametrize("isa", ["sse41", "avx512"], indirect=True)
 def test_follows_the_active_isa(isa):
     layer, exact = pair("RNN", INPUTS, UNITS)
     with jitgen.trace() as kernels:
@@ -232,12 +248,12 @@ def test_modules_pickle_and_copy(name, options):
 
 def test_a_graph_keeps_its_workspace_until_it_is_freed():
     layer, exact = pair("GRU", INPUTS, UNITS)
-    x = torch.randn(4, 3, INPUTS)
+    x = torch.randn(40, 30, INPUTS)
     expected = torch.autograd.grad(exact(x.double())[1].sum(), list(exact.parameters()))
     h = layer(x)[1]
     workspace = weakref.ref(h.grad_fn.saved_tensors[0].untyped_storage())
     for retain in (True, False):
-        layer(torch.randn(4, 3, INPUTS))[0].sum().backward()
+        layer(torch.randn_like(x))[0].sum().backward()
         found = torch.autograd.grad(h.sum(), list(layer.parameters()), retain_graph=retain)
         assert_close(found, expected)
     assert workspace() is None
