@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Protocol
 
 from jitgen.dtypes import S32, S64, U64
@@ -39,6 +40,20 @@ def combine_all(arithmetic: Arithmetic, states: Sequence[State]) -> State:
     half = len(states) // 2
     parts = combine_all(arithmetic, states[:half]), combine_all(arithmetic, states[half:])
     return arithmetic.combine(*parts)
+
+
+def absorb(formula: Formula, total: State, terms: Sequence[State]) -> State:
+    """Combine some terms as a tree, and then with a running total."""
+    if formula.rounds or not formula.lanes.is_float or len(terms) < 2:
+        arithmetic = arithmetic_of(formula)
+        return arithmetic.combine(total, combine_all(arithmetic, terms))
+    # One comparison finds a NaN in two terms, and one in the total survives as second operand.
+    values = [term[0] for term in terms]
+    v, name = values[0].v, formula.operation.upper()
+    pairs = zip(values[::2], values[1::2], strict=True)
+    nan = reduce(Mask.__or__, (v.compare(a, "unordered", b) for a, b in pairs))
+    result = v.arithmetic(name, reduce(partial(v.arithmetic, name), values), total[0])
+    return (v.where(nan, math.nan, result) if v.isa.avx512 else result | Vec(v, nan.operand),)
 
 
 class Plain:

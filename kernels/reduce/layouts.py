@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jitgen import transfer
-from jitgen.kernels.reduce.arithmetic import State, arithmetic_of, combine_all
+from jitgen.kernels.reduce.arithmetic import State, absorb, arithmetic_of, combine_all
 from jitgen.kernels.reduce.config import ARENA_BYTES, SOURCE, TILE_BYTES, Config, most_lanes
 from jitgen.kernels.reduce.reader import Reader, Stride
 from jitgen.kernels.reduce.walk import Block, Cascade, Tile, Walk
@@ -96,7 +96,7 @@ class Rows(Accumulator):
             totals = self._one_block(reader, rows, self._stretch(reader, block))
             for _ in cascade.carries():
                 for total, place in zip(totals, places):
-                    self._add(total, self.load(place))
+                    self._add(total, [self.load(place)])
             for total, place in zip(totals, places):
                 self.store(place, total)
         return totals
@@ -119,7 +119,7 @@ class Rows(Accumulator):
                 offsets = [_ahead(offset, step, index) for index in range(vectors)]
                 for total, row in zip(totals, rows):
                     terms = reader.read_all([row.at(start) + ahead for start, ahead in offsets])
-                    self._add(total, combine_all(arithmetic, terms))
+                    self._add(total, terms)
                 offset += step * vectors
 
         asm.comment("the block's last vector")
@@ -127,11 +127,11 @@ class Rows(Accumulator):
             last = reader.read(row.at(stretch.last_offset))
             if seen is not None:
                 last = tuple(v.where(seen, *choice) for choice in zip(identity, last))
-            self._add(total, last)
+            self._add(total, [last])
         return totals
 
-    def _add(self, total: State, term: State) -> None:
-        for word, value in zip(total, self.arithmetic.combine(total, term)):
+    def _add(self, total: State, terms: list[State]) -> None:
+        for word, value in zip(total, absorb(self.config.formula, total, terms)):
             word.set(value)
 
     def _fold(self, states: list[State]) -> State:
@@ -197,7 +197,7 @@ class Columns(Accumulator):
                         asm.PREFETCHT1(place.sized(1))
                     terms = reader.read_all(places[:depth])
                     total = self.load(before.at(slot & slot_mask, self.size))
-                    total = arithmetic.combine(total, combine_all(arithmetic, terms))
+                    total = absorb(self.config.formula, total, terms)
                     self.store(totals.at(slot, self.size), total)
                 row += rows.stride * depth
                 before.set(totals)

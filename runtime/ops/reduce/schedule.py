@@ -125,7 +125,8 @@ def _choose_layout(
     # Short rows share the cost of a fold. Long ones arrive faster as a single stream.
     short = lanes_axis.length * formula.lanes.size < _SHORT_ROW_BYTES
     if short and outputs.length > 2 and not formula.extended:
-        layout = layout._replace(group=ROW_GROUP, lanes=min(layout.lanes, 2 * fewest))
+        widest = layout.lanes if lanes_axis.length >= 4 * layout.lanes else 2 * fewest
+        layout = layout._replace(group=ROW_GROUP, lanes=min(layout.lanes, widest))
     return outputs, lanes_axis, layout
 
 
