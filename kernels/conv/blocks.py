@@ -81,9 +81,8 @@ class Axis(NamedTuple):
     # A block is staged as one window of the input, or as one for each tap where they are far apart.
     window: int
     shifts: int  # the address of each window's shift
-    shifts_end: int
-    segments: int  # the address of the `Segment`s
-    segments_end: int
+    segments: int  # the address of the `Segment`s, which follow the shifts
+    table_end: int
     tap_staged_step: int  # between the taps of a phase
     tap_weights_step: int
 
@@ -94,9 +93,9 @@ class Segment(NamedTuple):
     phase: int
     first: int
     stop: int
-    taps: int
-    staged: int  # the offsets of the first tap
-    weights: int
+    taps: int = 0
+    staged: int = 0  # the offsets of the first tap
+    weights: int = 0
 
 
 class Operand(NamedTuple):
@@ -205,7 +204,7 @@ class Block:
             return
         asm, axis, start = self.asm, self.axes[index], self.positions[index]
         size = layout(Segment).size
-        for address in asm.range(axis["segments"], axis["segments_end"], size, "segments"):
+        for address in asm.range(axis["segments"], axis["table_end"], size, "segments"):
             segment = Arguments(Segment, address)
             phase = segment.phase - self._phases[index]
             skipped = (segment.first - start).at_least(0)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from jitgen.assembler import Assembler, Kernel
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import Tiling
+from jitgen.kernels.conv.trans import unrolled
 from jitgen.scalars import Int
 
 _COLUMNS_PER_TRIP = 16
@@ -50,9 +51,9 @@ def _pack_step(
     """Pack one lane group of input channels, of which `rows` exist, for every tap."""
     tiling, taps = config
     size, lane_bytes = tiling.packed.size, tiling.packed.size * tiling.lane_group
-    target, left = target.copy(), columns
-    for together in _COLUMNS_PER_TRIP, 1:
-        with asm.repeat(left // together, "columns"):
+    target = target.copy()
+    for together, trips in unrolled(columns, _COLUMNS_PER_TRIP):
+        with asm.repeat(trips, "columns"):
             written = target.copy()
             for tap in asm.range(0, taps * size, size, "taps"):
                 if together > 1:  # the next step is too far on for the CPU to guess
@@ -71,4 +72,3 @@ def _pack_step(
             for start in rows:
                 start += together * taps * size
             target += together * lane_bytes
-        left = left % together

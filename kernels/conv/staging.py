@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jitgen.assembler import Assembler
 from jitgen.kernels.conv.blocks import Block
 from jitgen.kernels.conv.config import Path, Shape
-from jitgen.kernels.conv.trans import Pixel, Run, stage_run
+from jitgen.kernels.conv.trans import Pixel, Run, stage_run, unrolled
 from jitgen.loops import Array, spans
 from jitgen.scalars import Int
 from jitgen.transpose import transposed
@@ -34,7 +34,7 @@ def stage(asm: Assembler, shape: Shape, block: Block, source: Int, channels: int
         (_pixels_to_planes if config.source_last else _planes_to_planes)(asm, pixel, block, source)
     elif config.source_last:
         for row in staged_rows(asm, block, source, staged):
-            stage_run(asm, pixel, row.run, row.source, row.staged)
+            stage_run(asm, [pixel], row.run, row.source, [row.staged.copy()])
     else:
         rows = _listed_rows(asm, block, source, staged)
         _planes_to_pixels(asm, pixel, block, rows, tiling.format.lanes)
@@ -50,7 +50,7 @@ def staged_rows(
 ) -> Iterator[Row]:
     """Generate a `for` body for each staged row. `misses` is nonzero outside the input."""
     axis, staged = block.axes[index], staged.copy()
-    for shift in asm.range(axis["shifts"], axis["shifts_end"], 8, "windows"):
+    for shift in asm.range(axis["shifts"], axis["segments"], 8, "windows"):
         start = block.positions[index] + shift.at()
         if index == len(block.axes) - 1:
             assert misses is not None
@@ -129,7 +129,7 @@ def _pixels_to_planes(asm: Assembler, pixel: Pixel, block: Block, source: Int) -
     v, plane = _square(asm, pixel, 8), block.geometry.plane_bytes
     for row in staged_rows(asm, block, source, asm.args.scratch):
         read, written = row.source.copy(), row.run.left * 4 + row.staged
-        for columns, trips in (v.lanes, row.run.columns // v.lanes), (1, row.run.columns % v.lanes):
+        for columns, trips in unrolled(row.run.columns, v.lanes):
             with asm.repeat(trips, "columns"):
                 target = written.copy()
                 for first, channels in _channel_groups(asm, pixel.channels, v.lanes):

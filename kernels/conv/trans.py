@@ -1,5 +1,7 @@
 """The trans kernel: it stages an image as blocks of channels, with zeros in all the padding."""
 
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from jitgen.assembler import Assembler, Kernel
@@ -12,7 +14,9 @@ from jitgen.scalars import Int
 from jitgen.vectors import Vec, Vectors
 
 _MOVES_PER_TRIP = 4
-_SMALL_PIXEL_BYTES = 128
+_SMALL_PIXEL_BYTES = 64
+_MOST_STREAMS = 8  # blocks that are written side by side, so that the image is read in order
+_STREAMS_BYTES = 1024
 
 
 class Pixel(NamedTuple):
@@ -75,7 +79,10 @@ def generate(config: TransConfig, isa: Isa) -> Kernel:
     dtype, channels, block = config
     block_bytes = block * dtype.size
     whole = Pixel(dtype, dtype, block, block, channels * dtype.size, block_bytes)
-    whole_blocks, channel_tail = divmod(channels, block)
+    streams = max(1, min(_MOST_STREAMS, _STREAMS_BYTES // block_bytes))
+    passes, rest = divmod(channels, streams * block)
+    # Only the very last block can be short of channels.
+    last = [whole._replace(channels=min(block, rest - first)) for first in range(0, rest, block)]
     width = asm.args.left + asm.args["columns"] + asm.args["right"]
     source_row, target_row = asm.args.source, asm.args.target
     end = asm.args.rows
@@ -86,49 +93,70 @@ def generate(config: TransConfig, isa: Isa) -> Kernel:
             for field, count in zip(Run._fields, run, strict=True):
                 count.set(asm.args[field])
             source_row += asm.args["source_row_bytes"]
-        with asm.repeat(whole_blocks, "blocks"):
-            stage_run(asm, whole, run, source, target)
-            source += block_bytes
-            target += asm.args["target_block_bytes"]
-        if channel_tail:
-            asm.comment("the last block is short of channels")
-            stage_run(asm, whole._replace(channels=channel_tail), run, source, target)
+        for trips, blocks in filter(all, [(passes, [whole] * streams), (1, last)]):
+            with asm.repeat(trips, "blocks"):
+                targets = []
+                for _ in blocks:
+                    targets.append(target.copy())
+                    target += asm.args["target_block_bytes"]
+                stage_run(asm, blocks, run, source, targets)
+                source += len(blocks) * block_bytes
         target_row += width * block_bytes
     return asm.finish()
 
 
-def stage_run(asm: Assembler, pixel: Pixel, run: Run, source: Int, target: Int) -> None:
-    """Stage a run. `source` is its first copied pixel, and `target` its first staged one."""
-    source, target = source.copy(), target.copy()
-    _zero_pixels(asm, pixel, run.left, target)
-    left = run.columns.copy()
-    for together in (_MOVES_PER_TRIP, 1) if pixel.target_pitch <= _SMALL_PIXEL_BYTES else (1,):
-        with asm.repeat(left // together, "copied_columns"):
-            for column in range(together):
-                _copy_pixel(asm, pixel, source, target, column)
+def stage_run(
+    asm: Assembler, blocks: Sequence[Pixel], run: Run, source: Int, targets: Sequence[Int]
+) -> None:
+    """Stage a run of consecutive blocks, whose first copied pixel is at `source`.
+
+    Each of the `targets` moves from its block's first staged pixel to past the last.
+    """
+    source, pixel = source.copy(), blocks[0]
+    _zero_pixels(asm, pixel, run.left, targets)
+    small = len(blocks) * pixel.target_pitch <= _SMALL_PIXEL_BYTES
+    for together, trips in unrolled(run.columns, _MOVES_PER_TRIP if small else 1):
+        with asm.repeat(trips, "copied_columns"):
+            for column, (index, target) in product(range(together), enumerate(targets)):
+                read = column * pixel.source_pitch + index * pixel.block * pixel.source.size
+                _copy_pixel(
+                    asm,
+                    blocks[index],
+                    Array(source, U8, read),
+                    Array(target, U8, column * pixel.target_pitch),
+                )
             source += together * pixel.source_pitch
-            target += together * pixel.target_pitch
-        left = left % together
-    _zero_pixels(asm, pixel, run.right, target)
+            for target in targets:
+                target += together * pixel.target_pitch
+    _zero_pixels(asm, pixel, run.right, targets)
 
 
-def _zero_pixels(asm: Assembler, pixel: Pixel, count: Int, target: Int) -> None:
+def unrolled(count: Int, together: int) -> Iterator[tuple[int, Int]]:
+    """The loops that cover `count` steps, as (steps a trip, trips)."""
+    yield together, count // together
+    if together > 1:
+        yield 1, count % together
+
+
+def _zero_pixels(asm: Assembler, pixel: Pixel, count: Int, targets: Sequence[Int]) -> None:
     v = Vectors(asm, U8)
     zeros = v.zeros()
     with asm.repeat(count, "zero_columns"):
-        for span in spans(v, pixel.block * pixel.target.size, interleave=_MOVES_PER_TRIP):
-            span.store(Array(target, U8), zeros)
-        target += pixel.target_pitch
+        for target in targets:
+            for span in spans(v, pixel.block * pixel.target.size, interleave=_MOVES_PER_TRIP):
+                span.store(Array(target, U8), zeros)
+            target += pixel.target_pitch
 
 
-def _copy_pixel(asm: Assembler, pixel: Pixel, source: Int, target: Int, column: int) -> None:
+def _copy_pixel(asm: Assembler, pixel: Pixel, source: Array, target: Array) -> None:
+    """Both arrays count bytes."""
     if pixel.converts:
         v = pixel.lanes(asm)
     else:
         v, size = Vectors(asm, U8), pixel.source.size
         pixel = Pixel(U8, U8, pixel.channels * size, pixel.block * size, *pixel[4:6])
-    read = Array(source, pixel.source, column * pixel.source_pitch // pixel.source.size)
-    written = Array(target, pixel.target, column * pixel.target_pitch // pixel.target.size)
+    read = Array(source.address, pixel.source, source.offset // pixel.source.size)
+    written = Array(target.address, pixel.target, target.offset // pixel.target.size)
     done = pixel.channels - pixel.channels % v.lanes
     for span in spans(v, done, interleave=_MOVES_PER_TRIP):
         span.store(written, pixel.read(span.v, span.place(read)))

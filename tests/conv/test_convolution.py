@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jitgen
-from jitgen.runtime.ops.conv import core, planning
+from jitgen.runtime.ops.conv import blocking, core, planning
 from tests.conv import oracle
 from tests.conv.oracle import assert_close, laid_out, normal, random_problem
 
@@ -28,8 +28,8 @@ def block_bytes(monkeypatch):
     """A function that sets the size of blocks, so that small images are cut up too."""
 
     def limit(size):
-        for name in "_BLOCK_BYTES", "_LARGEST_BLOCK_BYTES", "SPREAD_BLOCK_BYTES":
-            monkeypatch.setattr(planning, name, size)
+        for name in "BLOCK_BYTES", "LARGEST_BLOCK_BYTES", "SPREAD_BLOCK_BYTES":
+            monkeypatch.setattr(blocking, name, size)
         core._prepare.cache_clear()
 
     yield limit

@@ -18,7 +18,7 @@ CHANNELS = {
 
 
 def problems(isa, path, dtype, fuzz):
-    """Every layer in both layouts under `make fuzz`, and otherwise one that changes with the ISA."""
+    """Every layer in both layouts under `make fuzz`, or else one that changes with the ISA."""
     rng = np.random.default_rng([*f"{isa} {path} {np.dtype(dtype)}".encode()])
     cases = [(channels, last) for channels in CHANNELS[path] for last in (False, True)]
     for channels, last in cases * 5 if fuzz else [cases[rng.integers(len(cases))]]:

@@ -47,6 +47,14 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
+def is_plain(values: tuple[Any, ...]) -> bool:
+    """Whether these are just ints and tuples, and so are safe as the key of a remembered check."""
+    for value in values:
+        if type(value) is not int and (type(value) is not tuple or not is_plain(value)):
+            return False
+    return True
+
+
 def pair(name: str, value: Any, highest: int = LARGEST) -> tuple[int, int]:
     if not is_sequence(value):
         raise TypeError(f"{name} must be a pair of integers; got {value!r}")

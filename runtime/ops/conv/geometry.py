@@ -33,8 +33,8 @@ class Dimension(NamedTuple):
         """How far apart the taps of one phase are."""
         return self.stride // math.gcd(self.stride, self.dilation)
 
-    def segments(self, skip_padding: bool) -> Iterator[tuple[int, int, int, range]]:
-        """Runs of positions that take the same taps, as (phase, first, stop, taps)."""
+    def segments(self, skip_padding: bool) -> Iterator[tuple[tuple[int, int, int], range]]:
+        """Runs of positions that take the same taps, as ((phase, first, stop), taps)."""
         period, spacing = self.tap_period, self.tap_period * self.dilation // self.stride
         taps_of = {
             (first * self.dilation - self.padding) % self.stride: range(first, self.taps, period)
@@ -43,7 +43,7 @@ class Dimension(NamedTuple):
         for phase in range(min(self.stride, self.outputs)):
             positions, taps = -((phase - self.outputs) // self.stride), taps_of.get(phase, range(0))
             if not (taps and skip_padding):
-                yield phase, 0, positions, taps
+                yield (phase, 0, positions), taps
                 continue
             shift = self.shift(taps[0])
             entries = range(
@@ -54,7 +54,7 @@ class Dimension(NamedTuple):
             for first, stop in pairwise([0, *sorted(inside), positions]):
                 entered = max(0, (first + shift) // spacing + 1)
                 passed = max(0, (first + shift - self.inputs) // spacing + 1)
-                yield phase, first, stop, taps[passed:entered]
+                yield (phase, first, stop), taps[passed:entered]
 
 
 class Options(NamedTuple):
@@ -75,15 +75,7 @@ class Options(NamedTuple):
 
 def options(rank: int, stride: Any, padding: Any, output_padding: Any, dilation: Any) -> Options:
     given = stride, padding, output_padding, dilation
-    return (_remembered_options if _is_plain(given) else _checked_options)(rank, *given)
-
-
-def _is_plain(values: tuple[Any, ...]) -> bool:
-    """Whether these are just ints and tuples, which equal only what means the same."""
-    for value in values:
-        if type(value) is not int and (type(value) is not tuple or not _is_plain(value)):
-            return False
-    return True
+    return (_remembered_options if checks.is_plain(given) else _checked_options)(rank, *given)
 
 
 def _checked_options(

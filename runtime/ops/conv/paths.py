@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import Layer, Path, format_of
+from jitgen.runtime.ops.conv.blocking import SPREAD_BLOCK_BYTES
 from jitgen.runtime.ops.conv.geometry import Dimension
-from jitgen.runtime.ops.conv.planning import SPREAD_BLOCK_BYTES
 
 _FEWEST_DEPTHWISE = 4
 # A planar tile of one, two, or more channels waits this much for its unaligned loads.

@@ -1,4 +1,4 @@
-"""Cutting a call's output into blocks that fit the cache, and describing them to the kernel."""
+"""Describing a call's blocks, taps and scratch to the kernel."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,10 @@ from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
+from jitgen.runtime.ops.conv import blocking
+from jitgen.runtime.ops.conv.blocking import Cut
 from jitgen.runtime.ops.conv.geometry import Dimension
 
-SPREAD_BLOCK_BYTES = 2**20  # larger, as neighbouring blocks repeat each other's products
-
-_BLOCK_BYTES = 2**19  # of input and sums: half of L2, beside the weights
-_LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would leave the tiles short of rows
-_FEWEST_POSITIONS = 48
 _SHARED_WORK = 2**15  # vector instructions that are worth a thread
 _ROUND_WORK = 2**28  # that a thread does before it returns to Python
 _ITEMS_PER_THREAD = 4
@@ -35,121 +32,45 @@ _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 
 class Plan(NamedTuple):
     function: Function
-    description: bytes  # the `Geometry` and each `Axis`
-    tables: Array  # which the description points into
+    description: bytes  # the `Geometry`, the `Sweep`s and each `Axis`
+    tables: list[Array]  # which the description points into
     scratch_bytes: int  # for each thread
     threads: int
     items: int
     round_items: int
 
 
-class Cut(NamedTuple):
-    """A dimension, and how many of its outputs a block takes."""
+class _Box(NamedTuple):
+    """Contiguous memory: its bytes, and the step along each axis and between channels."""
 
-    dimension: Dimension
-    outputs: int
+    size: int
+    steps: list[int]
+    channel_step: int = 0
 
-    @property
-    def blocks(self) -> int:
-        return -(-self.dimension.outputs // self.outputs)
 
-    @property
-    def positions(self) -> int:
-        return -(-self.outputs // self.dimension.stride)
+class _Steps(NamedTuple):
+    """One axis's step through each kind of memory."""
 
-    @property
-    def window_per_tap(self) -> bool:
-        return self.dimension.taps * self.positions < self.positions + self.dimension.reach
-
-    @property
-    def window(self) -> int:
-        return self.positions + (0 if self.window_per_tap else self.dimension.reach)
-
-    @property
-    def staged(self) -> int:
-        return self.window * (self.dimension.taps if self.window_per_tap else 1)
-
-    def halved(self) -> "Cut":
-        stride = self.dimension.stride
-        if self.positions > 1:
-            return Cut(self.dimension, -(-self.positions // 2) * stride)
-        divisors = (n for n in range(2, math.isqrt(self.outputs) + 1) if self.outputs % n == 0)
-        if stride % self.outputs:  # fewer outputs than one stride, so any cut stays within it
-            return Cut(self.dimension, -(-self.outputs // 2))
-        return Cut(self.dimension, self.outputs // next(divisors, self.outputs))
+    source: int
+    target: int
+    staged: int
+    sums: int
+    weights: int
 
 
 def plan(shape: Shape, dimensions: Sequence[Dimension], target: Target, threads: int) -> Plan:
     """`dimensions` starts with the batch. Source and result are contiguous in their layouts."""
-    config, tiling, packing = shape
-    layer = config.layer
-    sections = tiling.groups * tiling.sections
-    work = _work(shape, dimensions)
+    sections, work = shape.tiling.groups * shape.tiling.sections, _work(shape, dimensions)
     threads = max(1, min(threads, work // _SHARED_WORK))
-    wanted = max(work // _ROUND_WORK, _ITEMS_PER_THREAD * threads if threads > 1 else 1)
-    cuts = _cuts(shape, dimensions, -(-wanted // sections))
-    blocks = math.prod(cut.blocks for cut in cuts)
-
-    inputs, outputs = [d.inputs for d in dimensions], [d.outputs for d in dimensions]
-    source_channel_step, source_steps = _array_steps(
-        inputs, layer.groups * layer.depth, config.source.size, config.source_last
-    )
-    target_channel_step, target_steps = _array_steps(
-        outputs, layer.groups * layer.columns, config.result.size, config.result_last
-    )
-    staged_bytes, *staged_steps = _steps([cut.staged for cut in cuts], shape.staged_pitch)
-    buffer_bytes, *buffer_steps = _steps([cut.outputs for cut in cuts], tiling.buffer_pitch)
-    section_bytes, *tap_steps = _steps([d.taps for d in dimensions], tiling.tap_bytes)
-    if tiling.path is Path.SPREAD:
-        section_bytes = packing.sections * packing.tap_bytes
-        tap_steps = _steps([d.taps for d in dimensions], 4 * tiling.columns)[1:]
-    sweeps = [Sweep(0), Sweep(0)]
-    if blocks > 1:
-        before = sum(d.shift(d.taps - 1) * step for d, step in zip(dimensions, source_steps))
-        windows = [min(cut.window, cut.dimension.inputs + cut.dimension.reach) for cut in cuts]
-        sweeps = [
-            _sweep(before, [tiling.depth, *windows], [source_channel_step, *source_steps]),
-            _sweep(
-                0,
-                [tiling.section, *(cut.outputs for cut in cuts)],
-                [target_channel_step, *target_steps],
-            ),
-        ]
-    chunks = sum(math.prod(sweep[1 : 2 * len(cuts) + 2 : 2]) for sweep in sweeps)
-    plane_bytes, offsets = _scratch(shape, cuts, staged_bytes, buffer_bytes, chunks)
-    if not shape.reads_scratch:
-        staged_steps = source_steps
-    sums_steps = buffer_steps if shape.buffers else target_steps
-
-    taps = [_taps(shape, *each) for each in zip(cuts, staged_steps, tap_steps, strict=True)]
-    parts = [part for each in taps for part in (each.shifts, each.segments)]
-    tables = np.array([*chain.from_iterable(parts)], np.int64)
-    ends = [
-        *accumulate([FIELD_BYTES * len(part) for part in parts], initial=arrays.address(tables))
-    ]
-    axes = [
-        Axis(
-            *(cut.dimension.inputs, cut.dimension.outputs, cut.dimension.stride),
-            *(cut.blocks, cut.outputs, cut.positions),
-            *(source_steps[index], target_steps[index], staged_steps[index], sums_steps[index]),
-            cut.window,
-            *ends[2 * index : 2 * index + 2],
-            *ends[2 * index + 1 : 2 * index + 3],
-            taps[index].staged_step,
-            taps[index].weights_step,
-        )
-        for index, cut in enumerate(cuts)
-    ]
-    geometry = Geometry(
-        section_bytes, source_channel_step, target_channel_step, plane_bytes, *offsets[:-1]
-    )
-    description = [layout(type(record)).pack(*record) for record in (geometry, *sweeps, *axes)]
-    items = blocks * sections
+    wanted_items = max(work // _ROUND_WORK, _ITEMS_PER_THREAD * threads if threads > 1 else 1)
+    cuts = blocking.cut(shape, dimensions, -(-wanted_items // sections))
+    items = sections * math.prod(cut.blocks for cut in cuts)
+    description, tables, scratch_bytes = _describe(shape, cuts)
     return Plan(
-        cache.load(convolution.generate, config, target),
-        b"".join(description),
+        cache.load(convolution.generate, shape.config, target),
+        description,
         tables,
-        scratch_bytes=offsets[-1],
+        scratch_bytes,
         threads=min(threads, items),
         items=items,
         round_items=threads * max(1, items * _ROUND_WORK // work),
@@ -164,108 +85,55 @@ def _work(shape: Shape, dimensions: Sequence[Dimension]) -> int:
     return 1 + (products + stores) * layer.groups * layer.columns // shape.tiling.format.lanes
 
 
-def _cuts(shape: Shape, dimensions: Sequence[Dimension], wanted_blocks: int) -> list[Cut]:
-    tiling = shape.tiling
-    spreads = tiling.path is Path.SPREAD
-    in_place = shape.packing.staged_channels * shape.config.source.size * (not shape.stages)
-    input_bytes = (
-        max(4 * tiling.depth * (tiling.path is Path.PLANAR), shape.staged_pitch)
-        + in_place
-        + ENTRY_BYTES
+def _describe(shape: Shape, cuts: Sequence[Cut]) -> tuple[bytes, list[Array], int]:
+    """The kernel's records, the tables that they point into, and the bytes of scratch."""
+    config, tiling, packing = shape
+    groups, depth, columns = config.layer[:3]
+    inputs, outputs, taps, *_ = zip(*(cut.dimension for cut in cuts), strict=True)
+    source = _array(inputs, groups * depth, config.source.size, config.source_last)
+    target = _array(outputs, groups * columns, config.result.size, config.result_last)
+    staged = _box([cut.staged for cut in cuts], shape.staged_pitch)
+    buffer = _box([cut.outputs for cut in cuts], tiling.buffer_pitch)
+    if tiling.path is Path.SPREAD:  # its taps pick from a pixel's products
+        weights = _box(taps, 4 * columns)._replace(size=packing.sections * packing.tap_bytes)
+    else:
+        weights = _box(taps, tiling.tap_bytes)
+    read, sums = staged if shape.reads_scratch else source, buffer if shape.buffers else target
+    steps = map(_Steps, *(box.steps for box in (source, target, read, sums, weights)))
+    axes = [_axis(shape, cut, step) for cut, step in zip(cuts, steps, strict=True)]
+
+    sweeps = [Sweep(0), Sweep(0)]
+    if any(cut.blocks > 1 for cut in cuts):
+        shifts = [cut.dimension.shift(cut.dimension.taps - 1) for cut in cuts]
+        before = sum(shift * step for shift, step in zip(shifts, source.steps, strict=True))
+        sweeps = [
+            _sweep(source, before, tiling.depth, [cut.window for cut in cuts]),
+            _sweep(target, 0, tiling.section, [cut.outputs for cut in cuts]),
+        ]
+    chunks = sum(math.prod(sweep[1 : 2 * len(cuts) + 2 : 2]) for sweep in sweeps)
+    plane_bytes, (*offsets, scratch_bytes) = _scratch(shape, cuts, staged.size, buffer.size, chunks)
+    geometry = Geometry(
+        weights.size, source.channel_step, target.channel_step, plane_bytes, *offsets
     )
-    limit = SPREAD_BLOCK_BYTES if spreads else _BLOCK_BYTES
-    cuts = [Cut(dimension, dimension.outputs) for dimension in dimensions]
-    while True:
-        staged = math.prod(cut.staged for cut in cuts)
-        size = staged * input_bytes + math.prod(cut.outputs for cut in cuts) * tiling.buffer_pitch
-        wants_less = size > limit or math.prod(cut.blocks for cut in cuts) < wanted_blocks
-        can_spare = math.prod(cut.positions for cut in cuts) >= 2 * _FEWEST_POSITIONS
-        candidates = [index for index, cut in enumerate(cuts) if cut.outputs > 1]
-        if not candidates or not (size > _LARGEST_BLOCK_BYTES or (wants_less and can_spare)):
-            return cuts
-        index = max(
-            candidates, key=lambda index: _ease_of_cutting(cuts, index, 1 if spreads else 8)
-        )
-        cuts[index] = cuts[index].halved()
+    records = geometry, *sweeps, *(axis for axis, _ in axes)
+    description = b"".join([layout(type(record)).pack(*record) for record in records])
+    return description, [table for _, table in axes], scratch_bytes
 
 
-def _ease_of_cutting(cuts: Sequence[Cut], index: int, row_cost: int) -> tuple[float, int]:
-    """Prefer a cut that stages little twice, then an outer one: long rows stream well."""
-    cut = cuts[index]
-    if cut.positions == 1:
-        return 0, -index
-    if index == 0:
-        return math.inf, 0
-    overlap = (
-        max(cut.dimension.reach, 1 / 64)
-        if index < len(cuts) - 1
-        else row_cost * (cut.dimension.reach + 1)
-    )
-    return cut.positions / overlap, -index
+def _box(extents: Sequence[int], pitch: int) -> _Box:
+    size, *steps = [*accumulate(reversed(extents), int.__mul__, initial=pitch)][::-1]
+    return _Box(size, steps)
 
 
-def _steps(extents: Sequence[int], pitch: int) -> list[int]:
-    """The bytes of a whole box, and then its step along each axis."""
-    return [*accumulate(reversed(extents), int.__mul__, initial=pitch)][::-1]
-
-
-def _array_steps(
-    extents: Sequence[int], channels: int, size: int, channels_last: bool
-) -> tuple[int, list[int]]:
-    """The step between channels, and along each axis."""
+def _array(extents: Sequence[int], channels: int, itemsize: int, channels_last: bool) -> _Box:
     if channels_last:
-        return size, _steps(extents, channels * size)[1:]
-    plane, *steps = _steps(extents[1:], size)
-    return plane, [channels * plane, *steps]
+        return _box(extents, channels * itemsize)._replace(channel_step=itemsize)
+    size, (image, plane, *steps), _ = _box([extents[0], channels, *extents[1:]], itemsize)
+    return _Box(size, [image, *steps], plane)
 
 
-def _sweep(offset: int, counts: Sequence[int], steps: Sequence[int]) -> Sweep:
-    """Loops over a box in chunks. Inner axes that leave only small gaps become one run."""
-    loops = sorted(zip(steps, counts, strict=True))
-    run = loops[0][0]
-    while loops and (loops[0][0] <= max(2 * run, CHUNK_BYTES) or loops[0][1] == 1):
-        step, count = loops.pop(0)
-        run += step * (count - 1)
-    loops = [(CHUNK_BYTES, -(-run // CHUNK_BYTES)), *loops]
-    loops += [(0, 1)] * (len(counts) - len(loops))
-    return Sweep(offset, *(value for step, count in reversed(loops) for value in (count, step)))
-
-
-def _scratch(
-    shape: Shape, cuts: Sequence[Cut], staged_bytes: int, buffer_bytes: int, chunks: int
-) -> tuple[int, list[int]]:
-    """The bytes of a staged plane, and where each part of scratch ends."""
-    tiling = shape.tiling
-    plane, pixels = 0, math.prod(cut.positions for cut in cuts) + MAX_TILE_ROWS
-    rows = math.prod(cut.staged for cut in cuts) // cuts[-1].window
-    strip = 4 * STRIP_PIXELS * tiling.format.lanes
-    staged_bytes += _OVERRUN * shape.staged_pitch
-    if tiling.path is Path.SPREAD:
-        pixels = math.prod(cut.staged for cut in cuts) + MAX_TILE_ROWS
-    if tiling.path is Path.PLANAR:
-        # An odd number of lines spreads the planes over the cache's sets.
-        plane = CACHE_LINE * (-(-(staged_bytes + 4 * tiling.format.columns) // CACHE_LINE) | 1)
-        staged_bytes, strip, pixels = tiling.depth * plane, max(strip, tiling.section * plane), 0
-    sizes = [
-        staged_bytes if shape.reads_scratch else 0,
-        buffer_bytes + _OVERRUN * tiling.buffer_pitch if shape.buffers else 0,
-        strip,
-        max(pixels * ENTRY_BYTES, rows * ROW_BYTES),
-        math.prod(cut.dimension.taps for cut in cuts) * ENTRY_BYTES,
-        (chunks + MOST_CHUNKS) * FIELD_BYTES,
-    ]
-    return plane, [*accumulate(size + -size % CACHE_LINE for size in sizes)]
-
-
-class _Taps(NamedTuple):
-    shifts: list[int]
-    segments: list[int]  # the fields of one `Segment` after another
-    staged_step: int
-    weights_step: int
-
-
-def _taps(shape: Shape, cut: Cut, staged_step: int, weights_step: int) -> _Taps:
-    """Which taps each output along one axis takes, and where their inputs and weights are."""
+def _axis(shape: Shape, cut: Cut, steps: _Steps) -> tuple[Axis, Array]:
+    """An axis, and its table: where each staged window starts, and then the segments."""
     dimension = cut.dimension
     shifts = [dimension.shift(tap) for tap in range(dimension.taps)]
     if not shape.reads_scratch:
@@ -275,14 +143,68 @@ def _taps(shape: Shape, cut: Cut, staged_step: int, weights_step: int) -> _Taps:
     else:
         windows, places = shifts[-1:], [shift - shifts[-1] for shift in shifts]
     segments = [
-        Segment(
-            phase, first, stop, len(taps), places[taps[0]] * staged_step, taps[0] * weights_step
-        )
+        Segment(*where, len(taps), places[taps[0]] * steps.staged, taps[0] * steps.weights)
         if taps
-        else Segment(phase, first, stop, 0, 0, 0)
-        for phase, first, stop, taps in dimension.segments(shape.tiling.path is not Path.PLANAR)
+        else Segment(*where)
+        for where, taps in dimension.segments(skip_padding=shape.tiling.path is not Path.PLANAR)
     ]
-    apart = dimension.tap_period
-    step = places[apart] - places[0] if apart < dimension.taps else 0
-    fields = [*chain.from_iterable(segments)]
-    return _Taps(windows, fields, step * staged_step, apart * weights_step)
+    table = np.array([*windows, *chain.from_iterable(segments)], np.int64)
+    start = arrays.address(table)
+    period = dimension.tap_period if dimension.tap_period < dimension.taps else 0
+    axis = Axis(
+        inputs=dimension.inputs,
+        outputs=dimension.outputs,
+        stride=dimension.stride,
+        blocks=cut.blocks,
+        block_outputs=cut.outputs,
+        block_positions=cut.positions,
+        source_step=steps.source,
+        target_step=steps.target,
+        staged_step=steps.staged,
+        sums_step=steps.sums,
+        window=cut.window,
+        shifts=start,
+        segments=start + FIELD_BYTES * len(windows),
+        table_end=start + table.nbytes,
+        tap_staged_step=(places[period] - places[0]) * steps.staged,
+        tap_weights_step=period * steps.weights,
+    )
+    return axis, table
+
+
+def _sweep(array: _Box, offset: int, channels: int, extents: Sequence[int]) -> Sweep:
+    """Loops over part of an array in chunks. Inner axes that leave small gaps become one run."""
+    loops = sorted([(array.channel_step, channels), *zip(array.steps, extents, strict=True)])
+    run = loops[0][0]
+    while loops and (loops[0][0] <= max(2 * run, CHUNK_BYTES) or loops[0][1] == 1):
+        step, count = loops.pop(0)
+        run += step * (count - 1)
+    loops = [(CHUNK_BYTES, -(-run // CHUNK_BYTES)), *loops]
+    loops += [(0, 1)] * (1 + len(extents) - len(loops))
+    return Sweep(offset, *(value for step, count in reversed(loops) for value in (count, step)))
+
+
+def _scratch(
+    shape: Shape, cuts: Sequence[Cut], staged_bytes: int, buffer_bytes: int, chunks: int
+) -> tuple[int, list[int]]:
+    """The bytes of a staged plane, and where each part of scratch ends."""
+    tiling, plane = shape.tiling, 0
+    staged_pixels = staged_bytes // shape.staged_pitch
+    pixels = math.prod(cut.positions for cut in cuts)
+    strip = 4 * STRIP_PIXELS * tiling.format.lanes
+    staged_bytes += _OVERRUN * shape.staged_pitch
+    if tiling.path is Path.SPREAD:
+        pixels = staged_pixels
+    elif tiling.path is Path.PLANAR:
+        # An odd number of lines spreads the planes over the cache's sets.
+        plane = CACHE_LINE * (-(-(staged_bytes + 4 * tiling.format.columns) // CACHE_LINE) | 1)
+        staged_bytes, strip, pixels = tiling.depth * plane, max(strip, tiling.section * plane), 0
+    sizes = [
+        staged_bytes if shape.reads_scratch else 0,
+        buffer_bytes + _OVERRUN * tiling.buffer_pitch if shape.buffers else 0,
+        strip,
+        max((pixels + MAX_TILE_ROWS) * ENTRY_BYTES, staged_pixels // cuts[-1].window * ROW_BYTES),
+        math.prod(cut.dimension.taps for cut in cuts) * ENTRY_BYTES,
+        (chunks + MOST_CHUNKS) * FIELD_BYTES,
+    ]
+    return plane, [*accumulate(size + -size % CACHE_LINE for size in sizes)]

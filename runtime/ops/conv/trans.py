@@ -1,19 +1,29 @@
 """The trans kernel, called directly."""
 
+import struct
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jitgen.dtypes import dtype_named
-from jitgen.kernels.conv import trans
+from jitgen.kernels.conv.trans import TransArguments, TransConfig, generate
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.conv import checks
 
 _SHARED_BYTES = 2**19  # the least that is worth a thread
+_LARGEST_BYTES = 2**42
 _TASK_BYTES = 2**27  # the most to write before returning to Python
+_ADDRESSES = struct.Struct("<2q")  # the first two arguments
+
+
+class _Plan(NamedTuple):
+    shape: tuple[int, ...]
+    function: Function | None  # None where there is nothing to write
+    rounds: list[list[tuple[int, int, bytes]]]  # of tasks: two offsets, and the other arguments
 
 
 def conv_bwd_trans(
@@ -28,64 +38,84 @@ def conv_bwd_trans(
     holds zeros. `columns=(start, stop)` stages just that window of the padded width. The result
     has the dtype of `d_out`.
     """
-    image = checks.real_array("d_out", d_out)
-    if image.ndim != 3 or image.shape[2] > checks.MAX_CHANNELS:
+    image = np.ascontiguousarray(checks.real_array("d_out", d_out))
+    given = (block, pads) if columns is None else (block, pads, columns)
+    plan = (_remembered_plan if checks.is_plain(given) else _plan)(
+        image.shape, image.itemsize, dispatch.target(), threads.usable(), *given
+    )
+    staged = arrays.aligned_empty(plan.shape, image.dtype)
+    if function := plan.function:
+        source, target = arrays.address(image), arrays.address(staged)
+        for tasks in plan.rounds:
+            if len(tasks) == 1:  # a small copy feels each microsecond
+                read, written, rest = tasks[0]
+                function.run(_ADDRESSES.pack(source + read, target + written) + rest)
+            else:
+                packed = [_ADDRESSES.pack(source + a, target + b) + rest for a, b, rest in tasks]
+                threads.run(function, packed)
+    return staged
+
+
+def _plan(
+    shape: tuple[int, ...],
+    itemsize: int,
+    target: dispatch.Target,
+    thread_count: int,
+    block: Any,
+    pads: Any,
+    columns: Any = None,
+) -> _Plan:
+    if len(shape) != 3 or shape[2] > checks.MAX_CHANNELS:
         raise ValueError(
-            f"d_out must have shape (H, W, C) with C <= {checks.MAX_CHANNELS}; got {image.shape}"
+            f"d_out must have shape (H, W, C) with C <= {checks.MAX_CHANNELS}; got {shape}"
         )
-    if image.itemsize > 8:
-        raise TypeError(f"d_out must have elements of at most 8 bytes; got dtype {image.dtype}")
+    if itemsize > 8:
+        raise TypeError(f"d_out must have elements of at most 8 bytes; got {itemsize}")
     block = checks.integer("block", block, 1, checks.MAX_CHANNELS)
     if not checks.is_sequence(pads) or len(pads) != 2:
         raise ValueError(f"pads must be ((top, bottom), (left, right)); got {pads!r}")
     top, bottom = checks.pair("pads[0]", pads[0])
     left, right = checks.pair("pads[1]", pads[1])
-    height, width, channels = image.shape
+    height, width, channels = shape
     start, stop = 0, left + width + right
     if columns is not None:
         start, stop = checks.pair("columns", columns, stop)
         if start > stop:
             raise ValueError(f"columns must be (start, stop) with start <= stop; got {columns!r}")
 
-    rows = top + height + bottom
-    staged = arrays.aligned_empty((-(-channels // block), rows, stop - start, block), image.dtype)
-    if not staged.size:
-        return staged
-    if image.strides[1:] != (channels * image.itemsize, image.itemsize):
-        image = np.ascontiguousarray(image)
-    function = _kernel(image.itemsize, channels, block, dispatch.target())
-    window = _split(start, stop, left, width)
-    source = arrays.address(image) + max(0, start - left) * channels * image.itemsize
-    source_row_bytes, row_bytes = image.strides[0], staged.strides[1]
-
-    def task(first: int, end: int) -> bytes:
-        return function.pack(
-            source + max(0, first - top) * source_row_bytes,
-            arrays.address(staged) + first * row_bytes,
-            source_row_bytes,
-            rows * row_bytes,
-            *_split(first, end, top, height),
-            *window,
+    blocks, rows = -(-channels // block), top + height + bottom
+    staged_shape, row_bytes = (blocks, rows, stop - start, block), (stop - start) * block * itemsize
+    total, pixel_bytes = blocks * rows * row_bytes, channels * itemsize
+    if not total:
+        return _Plan(staged_shape, None, [])
+    if total > _LARGEST_BYTES:
+        raise ValueError(
+            f"pads and block give a result of shape {staged_shape}, which is too large"
         )
+    members = max(1, min(thread_count, total // _SHARED_BYTES))
+    step = max(1, min(-(-rows // members), _TASK_BYTES * rows // total))
+    tasks = [
+        TransArguments(
+            (max(0, first - top) * width + max(0, start - left)) * pixel_bytes,
+            first * row_bytes,
+            width * pixel_bytes,
+            rows * row_bytes,
+            *_split(first, min(rows, first + step), top, height),
+            *_split(start, stop, left, width),
+        )
+        for first in range(0, rows, step)
+    ]
+    config = TransConfig(dtype_named(f"u{8 * itemsize}"), channels, block)
+    function = cache.load(generate, config, target)
+    packed = [(t.source, t.target, function.pack(*t)[_ADDRESSES.size :]) for t in tasks]
+    rounds = [packed[first : first + members] for first in range(0, len(packed), members)]
+    return _Plan(staged_shape, function, rounds)
 
-    if staged.nbytes < 2 * _SHARED_BYTES:
-        function.run(task(0, rows))
-        return staged
-    members = min(threads.usable(), staged.nbytes // _SHARED_BYTES)
-    step = max(1, min(-(-rows // members), _TASK_BYTES * rows // staged.nbytes))
-    tasks = [task(first, min(rows, first + step)) for first in range(0, rows, step)]
-    for first in range(0, len(tasks), members):
-        threads.run(function, tasks[first : first + members])
-    return staged
+
+_remembered_plan = cache.planned(_plan)
 
 
 def _split(start: int, stop: int, before: int, size: int) -> tuple[int, int, int]:
     """How much of a window lies before, inside and after `size` values that start at `before`."""
     leading, trailing = max(0, min(stop, before) - start), max(0, stop - max(start, before + size))
     return leading, stop - start - leading - trailing, trailing
-
-
-@cache.planned
-def _kernel(itemsize: int, channels: int, block: int, target: dispatch.Target) -> Function:
-    config = trans.TransConfig(dtype_named(f"u{8 * itemsize}"), channels, block)
-    return cache.load(trans.generate, config, target)
