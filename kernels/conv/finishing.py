@@ -13,7 +13,7 @@ from jitgen.scalars import Int, Integer, Source
 from jitgen.transpose import transposed
 from jitgen.vectors import Vec, Vectors
 
-STRIP_PIXELS = 128  # of a row that are turned channels-first at a time
+STRIP_PIXELS = 64  # of a row that are turned channels-first at a time
 
 
 def finish(asm: Assembler, shape: Shape, block: Block, channel: Int, columns: int) -> None:

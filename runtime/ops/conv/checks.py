@@ -1,5 +1,6 @@
 """Turning a caller's values into arrays and integers, or into an error that names the argument."""
 
+import math
 import operator
 from typing import Any
 
@@ -43,14 +44,25 @@ def integer(name: str, value: Any, lowest: int, highest: int = LARGEST) -> int:
     return number
 
 
+def as_float(value: Any) -> float:
+    """A real number as a float, which is infinite for an integer too large for one."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
 def is_sequence(value: object) -> bool:
     return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def is_plain(values: tuple[Any, ...]) -> bool:
     """Whether these are just ints and tuples, and so are safe as the key of a remembered check."""
-    for value in values:
-        if type(value) is not int and (type(value) is not tuple or not is_plain(value)):
+    pending = [*values]
+    for value in pending:
+        if type(value) is tuple:
+            pending += value
+        elif type(value) is not int:
             return False
     return True
 

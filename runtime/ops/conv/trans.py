@@ -40,8 +40,9 @@ def conv_bwd_trans(
     """
     image = np.ascontiguousarray(checks.real_array("d_out", d_out))
     given = (block, pads) if columns is None else (block, pads, columns)
+    thread_count = threads.usable() if image.nbytes >= 2 * _SHARED_BYTES else 1
     plan = (_remembered_plan if checks.is_plain(given) else _plan)(
-        image.shape, image.itemsize, dispatch.target(), threads.usable(), *given
+        image.shape, image.itemsize, dispatch.target(), thread_count, *given
     )
     staged = arrays.aligned_empty(plan.shape, image.dtype)
     if function := plan.function:
