@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jitgen.post_ops import accumulates
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import target
+from jitgen.runtime.ops.conv.checks import as_float
 from jitgen.runtime.ops.post_ops import PostOp, check
 from jitgen.runtime.ops.reduce.arguments import (
     as_array,
@@ -127,7 +128,7 @@ def vector_norm(
         raise ValueError(f"ord must be a positive number or inf; got {ord!r}")
     if out is out_dtype is None and post_ops is _NO_POST_OPS and ord == 2:
         return latest["vector_norm"](a, axis, keepdims)
-    order = float(ord)
+    order = as_float(ord)
     return _reduce("vector_norm", a, axis, None, out, keepdims, None, out_dtype, post_ops, order)
 
 

@@ -43,7 +43,7 @@ def as_axes(axis: Any) -> Axes:
             return axis
     many = isinstance(axis, tuple)
     for index in axis if many else (axis,):
-        if isinstance(index, bool) or not hasattr(index, "__index__"):
+        if isinstance(index, bool) or not hasattr(index, "__index__") or np.ndim(index):
             raise TypeError(f"axis must be None, an integer or a tuple of integers; got {axis!r}")
     return tuple(map(operator.index, axis)) if many else operator.index(axis)
 

@@ -48,7 +48,9 @@ def schedule(problem: Problem, config: Config, isa: Isa, divisor: int) -> Schedu
 
     block = max(1, run.length)
     if config.formula.rounds:
-        steps = _ROW_STEPS * layout.lanes if layout.kind == "rows" else _COLUMN_STEPS
+        # The errors of many lanes average out, so those may run twice as far.
+        row_steps = _ROW_STEPS * (2 if layout.lanes >= 8 else 1)
+        steps = row_steps * layout.lanes if layout.kind == "rows" else _COLUMN_STEPS
         block = block if layout.kind == "packed" else steps * config.depth
     block_axes = _with_pieces(run, block, reduced)
     blocks = math.prod(line[0] for line in block_axes)
