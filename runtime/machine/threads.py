@@ -5,8 +5,10 @@ import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache
+from numbers import Integral
 from typing import NamedTuple
 
+from jitgen import _setup_lock
 from jitgen.arguments import layout
 from jitgen.isa import SSE41
 from jitgen.kernels import workers
@@ -30,12 +32,13 @@ class Hosts(NamedTuple):
 hosts: ContextVar[Hosts | None] = ContextVar("jitgen_hosts", default=None)
 
 _requested: int | None = None
+_pools: list[Pool] = []  # one, once it is needed
 
 
 def set_num_threads(n: int) -> None:
     """Set how many threads a call may use, the caller's included. Results do not depend on it."""
     global _requested
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
+    if isinstance(n, bool) or not isinstance(n, Integral):
         raise TypeError(f"n must be an integer; got {n!r}")
     if not 1 <= n <= MAX_THREADS:
         raise ValueError(f"n must be from 1 to {MAX_THREADS}; got {n}")
@@ -49,8 +52,11 @@ def get_num_threads() -> int:
 
 def usable() -> int:
     """How many threads a call made now should split its work for."""
-    if dispatch.target().emulate:
-        return 1
+    return 1 if dispatch.target().emulate else chosen()
+
+
+def chosen() -> int:
+    """How many threads this context asks for, whether or not it is emulated."""
     borrowed = hosts.get()
     return borrowed.threads if borrowed else _requested or _default_threads()
 
@@ -78,7 +84,7 @@ def run_in_rounds(function: Function, tasks: Sequence[bytes], together: int) -> 
 
 
 def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
-    pool, task_bytes = _pool(), workers.CLAIM_BYTES + len(tasks[0])
+    pool, task_bytes = _pools[0] if _pools else _first_pool(), workers.CLAIM_BYTES + len(tasks[0])
     header = _pack_job(
         function.address, len(tasks), task_bytes, threads, pool.mailboxes, YIELD_FUNCTION, 0
     )
@@ -96,16 +102,22 @@ def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
 @cache
 def join_kernel() -> Function:
     """What each of another library's threads calls with a job, to work on it."""
-    return Function(workers.generate_join(None, SSE41))
+    with _setup_lock:
+        return Function(workers.generate_join(None, SSE41))
 
 
 @cache
 def _default_threads() -> int:
-    chosen = settings.whole_number("JITGEN_NUM_THREADS", 1, MAX_THREADS)
-    return chosen or min(available_cores(), MAX_THREADS)
+    count = settings.whole_number("JITGEN_NUM_THREADS", 1, MAX_THREADS)
+    return count or min(available_cores(), MAX_THREADS)
 
 
-_pool = cache(Pool)
+def _first_pool() -> Pool:
+    with _setup_lock:
+        if not _pools:
+            _pools.append(Pool())
+        return _pools[0]
+
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # the workers are not inherited
+    os.register_at_fork(after_in_child=_pools.clear)  # the workers are not inherited

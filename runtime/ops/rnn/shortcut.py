@@ -5,7 +5,7 @@ A frame takes the kernel a few microseconds, so the general path's checks would 
 
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jitgen.runtime.machine import arrays, dispatch, threads
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
+from jitgen.runtime.machine.tracing import observers
 from jitgen.runtime.ops.rnn import inputs, sweep
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES
@@ -30,12 +31,9 @@ _HEAD = (0, 0, 0, 0, 0, 0, 0, 0, 0)
 _HEAD_BYTES = 8 * len(_HEAD)
 
 
-class _Layer(NamedTuple):
-    function: Function
-    tails: list[bytes]  # each member's remaining arguments
-    h_offset: int
-    c_offset: int
-    board: bytes
+# The kernel, each member's remaining arguments, the offsets of h and c, and a clean board.
+# A plain tuple unpacks faster than a named one.
+_Layer = tuple[Function, list[bytes], int, int, bytes]
 
 
 class Shortcut:
@@ -54,10 +52,10 @@ class Shortcut:
         self._y_strides = layout.time_major(y).strides[:2]
         self._scratch_bytes = max(plan.scratch_bytes for plan in plans)
         self._spare: list[tuple[Array, int, memoryview]] = []
-        self._layers = []
+        self._layers: list[_Layer] = []
         tables = weights.tables(dispatch.target(), weights.worth_packing(self._order.slots))
         for index, (plan, table) in enumerate(zip(plans, tables)):
-            function, schedule, _ = plan
+            function, schedule, _, team = plan
             shared = ForwardArguments(
                 *_HEAD,
                 weights=table.address,
@@ -73,8 +71,8 @@ class Shortcut:
             )
             tails = [function.pack(*shared[:-1], m)[_HEAD_BYTES:] for m in range(schedule.members)]
             h, c = (4 * index * layout.rows * spec.state_widths[part] for part in (0, -1))
-            board = bytes(schedule.members * BOARD_BYTES_PER_MEMBER)
-            self._layers.append(_Layer(function, tails, h, c, board))
+            board = bytes(team * schedule.members * BOARD_BYTES_PER_MEMBER)
+            self._layers.append((function, tails, h, c, board))
 
     @classmethod
     def prepare(cls, weights: Weights, x: Array, as_frame: bool) -> "Shortcut | None":
@@ -95,7 +93,7 @@ class Shortcut:
             sweep.plan(config._replace(cell=spec.cell_of(layer)), *shape)
             for layer in range(spec.layers)
         ]
-        for _, schedule, scratch_bytes in plans:
+        for _, schedule, scratch_bytes, _ in plans:
             whole = schedule.groups == 1 and schedule.slice_steps >= layout.steps
             if not whole or scratch_bytes > _MOST_SCRATCH_BYTES:
                 return None
@@ -143,11 +141,11 @@ class Shortcut:
                 address(x), x_step, x_row, address(y), y_step, y_row,
                 h + h_offset, c + c_offset, spare[1],
             )  # fmt: skip
-            spare[2][: len(board)] = board
-            if len(tails) == 1:
-                function.run(head + tails[0])
-            else:
+            if board or observers:
+                spare[2][: len(board)] = board
                 threads.run(function, [head + tail for tail in tails])
+            else:
+                function.run_unobserved(head + tails[0])
             x, x_step, x_row = y, y_step, y_row
         self._spare.append(spare)
         return x
@@ -169,15 +167,20 @@ class Shortcuts:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self._known: dict[tuple[object, ...], Shortcut | None] = {}
+        self._latest: tuple[object, Shortcut | None] = None, None
 
     def find(self, x: Any, as_frame: bool = False) -> Shortcut | None:
         if type(x) is not np.ndarray or x.dtype is not _FLOAT32:
             return None
-        key = x.shape, x.strides, as_frame, dispatch.target(), threads.usable()
+        key = x.shape, x.strides, as_frame, dispatch.target(), threads.chosen()
+        latest, shortcut = self._latest
+        if key == latest:  # comparing is quicker than hashing
+            return shortcut
         try:
-            return self._known[key]
+            shortcut = self._known[key]
         except KeyError:
             if len(self._known) >= self._KEPT:
                 self._known.clear()
             shortcut = self._known[key] = Shortcut.prepare(self.weights, x, as_frame)
-            return shortcut
+        self._latest = key, shortcut
+        return shortcut

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.ops.conv.checks import integer
 from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts
-from jitgen.runtime.ops.rnn.spec import whole_number
 
 
 class Stream:
@@ -23,7 +23,7 @@ class Stream:
         if spec.bidirectional or spec.reverse:
             raise ValueError("a stream runs forward in time; this layer also reads later frames")
         self._current, self._spec = current, spec
-        rows = whole_number("batch", batch, 0, 2**62)
+        rows = integer("batch", batch, 0)
         self._layout = inputs.Layout(1, rows, batched=True, batch_first=spec.batch_first)
         self._frame_shape = rows, spec.cell.inputs
         self._states = inputs.fresh_states("state", spec, self._layout, None)
@@ -31,11 +31,10 @@ class Stream:
     def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
         """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
         frame = x if type(x) is np.ndarray else inputs.real_array("x", x)
-        lone = frame.ndim == 1
-        if (frame.shape if not lone else (1, len(frame))) != self._frame_shape:
+        if frame.shape != self._frame_shape and (1, *frame.shape) != self._frame_shape:
             raise ValueError(f"x must have shape {self._frame_shape}; got {frame.shape}")
         shortcuts, states = self._current(), self._states
-        shortcut = shortcuts.find(frame, as_frame=True) if attention is None else None
+        shortcut = shortcuts.find(frame, True) if attention is None else None
         if shortcut is not None:
             return shortcut.advance(frame, address(states[0]), address(states[-1]))
         layout = self._layout
@@ -62,7 +61,7 @@ class Stream:
         """Zero the state of all rows, or of those that an index, a list or a mask picks."""
         try:
             chosen = np.arange(self._layout.rows)[slice(None) if rows is None else rows]
-        except IndexError as error:
+        except (IndexError, OverflowError, ValueError) as error:
             raise ValueError(f"rows must pick from {self._layout.rows} rows: {error}") from None
         for state in self._states:
             state[:, chosen] = 0

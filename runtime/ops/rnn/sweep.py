@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     function: Function
     schedule: Schedule
     scratch_bytes: int  # of one group
+    team: bool  # whether the kernel reads a board
 
 
 @cache.planned
@@ -46,7 +47,7 @@ def plan(
     size = forward.scratch_bytes(
         config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
     )
-    return Plan(function, schedule, size)
+    return Plan(function, schedule, size, team)
 
 
 class Crew:
@@ -84,7 +85,7 @@ def run(
     attention: Array | None,
 ) -> None:
     """Run sweeps that are independent of one another."""
-    function, schedule, scratch_bytes = plan(
+    function, schedule, scratch_bytes, _ = plan(
         config, target, order.steps, order.rows, len(sweeps), threads.usable()
     )
     slot_table = order.slot_table() if config.training else None
