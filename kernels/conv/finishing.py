@@ -8,6 +8,7 @@ from jitgen.assembler import Assembler
 from jitgen.dtypes import F32
 from jitgen.kernels.conv.blocks import Block, Cursor, advanced, walk
 from jitgen.kernels.conv.config import Shape
+from jitgen.kernels.gemm import CACHE_LINE
 from jitgen.loops import Array, Span, spans
 from jitgen.scalars import Int, Integer, Source
 from jitgen.transpose import transposed
@@ -49,6 +50,7 @@ def _finish_planes(
     """Transpose strips of pixels, so that each channel is then written as one run."""
     pitch, strip = shape.tiling.buffer_pitch, block.scratch("strip")
     v = Vectors(asm, F32, Vectors(asm).fitting(min(columns, shape.tiling.format.lanes)).width)
+    strip_bytes = STRIP_PIXELS * shape.config.result.size
     *outer, width = block.extents()
     for axis in range(len(outer) - 1, 0, -1) if len(arrays) == 1 else ():
         # Whole rows follow each other in the result, so they are finished as one.
@@ -70,6 +72,8 @@ def _finish_planes(
                     for row, array, step in zip(rows, arrays, channel_steps, strict=True)
                 ]
                 for run, *places in walk(asm, [channels], Cursor(strip, [4 * STRIP_PIXELS]), *runs):
+                    for line in range(strip_bytes, 2 * strip_bytes, CACHE_LINE):
+                        asm.PREFETCHT0(places[0].at(line).sized(1))  # the channel's next strip
                     _finish_run(asm, shape, run, places, count)
         asm.ADD(sums.start, v.width)
         for (place, _), step in zip(arrays, channel_steps, strict=True):

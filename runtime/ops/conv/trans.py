@@ -16,7 +16,7 @@ from jitgen.runtime.ops.conv import checks
 
 _SHARED_BYTES = 2**19  # the least that is worth a thread
 _LARGEST_BYTES = 2**42
-_TASK_BYTES = 2**27  # the most to write before returning to Python
+_TASK_BYTES = 2**25  # the most to write before returning to Python
 _ADDRESSES = struct.Struct("<2q")  # the first two arguments
 
 
