@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -9,6 +10,16 @@ __version__ = "0.1.0"
 # In a checkout, the other layers are folders beside this one rather than inside it.
 if not os.path.isdir(os.path.join(__path__[0], "runtime")):
     __path__.append(os.path.dirname(__path__[0]))
+
+# Held while jitgen imports a module or generates code. A fork waits for it: the child would inherit
+# import locks that none of its threads can release.
+_setup_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_setup_lock.acquire,
+        after_in_parent=_setup_lock.release,
+        after_in_child=_setup_lock.release,
+    )
 
 # Each public name, and the module that is imported when the name is first used.
 _EXPORTS = {
@@ -79,7 +90,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
             raise AttributeError(f"module 'jitgen' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
+        with _setup_lock:
+            value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
         return value
 
     def __dir__() -> list[str]:

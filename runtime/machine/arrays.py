@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jitgen import _setup_lock
 from jitgen.dtypes import BF16, DType
 from jitgen.runtime.machine.native import ffi
 
@@ -25,11 +26,17 @@ empty: Callable[[Any, DTypeLike], Array] = np.empty
 def understood_dtype(value: Any) -> np.dtype[Any]:
     """`np.dtype`, knowing "bfloat16" too. ml_dtypes is slow to import, so it waits till then."""
     if isinstance(value, str) and value == BF16.numpy_name:
-        import ml_dtypes
+        with _setup_lock:
+            import ml_dtypes
 
         value = ml_dtypes.bfloat16
     dtype: np.dtype[Any] = np.dtype(value)
     return dtype
+
+
+def is_masked(value: object) -> bool:
+    """Whether this is a masked array. It asks without importing `numpy.ma`, which is slow."""
+    return isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.isMaskedArray(value)
 
 
 class _NumpyTypes(dict[DType, np.dtype[Any]]):
@@ -86,11 +93,15 @@ _spare = _Spare()
 
 def take_scratch(nbytes: int) -> Array:
     """At least `nbytes` of aligned, uninitialised bytes. Returning them saves page faults."""
-    buffers = _spare.buffers
+    # Out of reach meanwhile: a finalizer or a signal handler can start between any two lines.
+    buffers, _spare.buffers = _spare.buffers, []
+    found = None
     for index, buffer in enumerate(buffers):
         if nbytes <= buffer.size <= max(4 * nbytes, _SMALL_SCRATCH_BYTES):
-            return buffers.pop(index)
-    return aligned_empty(nbytes, np.uint8)
+            found = buffers.pop(index)
+            break
+    _spare.buffers = buffers
+    return aligned_empty(nbytes, np.uint8) if found is None else found
 
 
 def return_scratch(buffer: Array) -> None:
@@ -98,4 +109,4 @@ def return_scratch(buffer: Array) -> None:
     if buffer.size <= _KEPT_SCRATCH_BYTES:
         buffers.append(buffer)
     while len(buffers) > _KEPT_BUFFERS or sum(map(len, buffers)) > _KEPT_SCRATCH_BYTES:
-        del buffers[0]
+        del buffers[:1]

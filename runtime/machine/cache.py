@@ -1,14 +1,13 @@
 """The bounded, thread-safe cache of loaded kernels."""
 
 import functools
-import os
-import threading
 import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from jitgen import _setup_lock
 from jitgen.assembler import Kernel
 from jitgen.isa import Isa
 from jitgen.runtime.machine import dispatch, inspection, settings
@@ -28,7 +27,6 @@ class CacheInfo(NamedTuple):
     code_bytes: int  # of those still in memory
 
 
-_lock = threading.RLock()
 _recent: OrderedDict[Hashable, Function] = OrderedDict()
 # An evicted kernel lives on while a layer or a running call holds it, and is found here.
 _alive: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
@@ -43,7 +41,7 @@ def load(
     global _generated
     target = target or dispatch.target()
     key = (generate, config, target)
-    with _lock:
+    with _setup_lock:
         limit = capacity()
         function = _alive.get(key)
         if function is None:
@@ -75,12 +73,5 @@ def capacity() -> int:
 
 def cache_info() -> CacheInfo:
     """How many kernels have been generated, and the size of the code still held."""
-    with _lock:
+    with _setup_lock:
         return CacheInfo(_generated, sum(len(kept.program.code) for kept in _alive.values()))
-
-
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit a half-generated kernel, or the import locks of its generator.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )

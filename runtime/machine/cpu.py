@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 
+from jitgen import _setup_lock
 from jitgen.kernels import cpuid
 from jitgen.runtime.machine.native import Function, ffi
 
@@ -74,7 +75,8 @@ def usable_features(identify: Query, control_register: Query) -> frozenset[str]:
 
 @cache
 def _stub(instruction: str) -> Query:
-    function = Function(cpuid.generate(instruction))
+    with _setup_lock:
+        function = Function(cpuid.generate(instruction))
 
     def query(eax: int, ecx: int) -> tuple[int, ...]:
         answer = ffi.new("uint32_t[4]")

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
+from jitgen import _setup_lock
 from jitgen.isa import LEVELS, Isa, isa_named
 from jitgen.runtime.machine import cpu, settings
 
@@ -38,9 +39,10 @@ def use_isa(isa: str, *, emulate: bool = False) -> AbstractContextManager[None]:
     """Use one ISA level in this context. With `emulate`, calls run on the Bochs CPU core."""
     level = isa_named(isa)
     if emulate:
-        from jitgen.runtime.machine import emulator
+        with _setup_lock:
+            from jitgen.runtime.machine import emulator
 
-        emulator.require()
+            emulator.require()
     elif level not in _native_levels():
         missing = ", ".join(sorted(level.features - cpu.features()))
         raise ValueError(

@@ -1,6 +1,7 @@
 """The worker threads. They spin briefly in generated code after a job, then sleep."""
 
 import ctypes
+import mmap
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.native import Function, ffi
 
 MAX_THREADS = 256
+_ROOM_FOR_A_THREAD = 2**26  # bytes: its stack, with plenty to spare
 
 
 def _yield_function() -> int:
@@ -55,11 +57,13 @@ class Pool:
             while alarm.acquire():
                 self._serve.run_unobserved(arguments)
 
-        # Listed first: an interrupt must never leave two workers on one mailbox.
-        self._alarms.append(alarm)
         try:
+            # `start` waits for ever for a thread that gets its stack and then runs out of memory.
+            mmap.mmap(-1, _ROOM_FOR_A_THREAD, access=mmap.ACCESS_COPY).close()
+            # Listed first: an interrupt must never leave two workers on one mailbox.
+            self._alarms.append(alarm)
             threading.Thread(target=work, name=f"jitgen-{index + 1}", daemon=True).start()
-        except RuntimeError:  # out of threads; the others take this one's share
-            self._alarms.pop()
+        except (OSError, RuntimeError):  # out of memory or threads; the others take its share
+            del self._alarms[index:]
             return False
         return True
