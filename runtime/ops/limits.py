@@ -7,6 +7,7 @@ import numpy as np
 from jitgen.kernels import limits
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.native import Function
+from jitgen.runtime.ops.conv.checks import integer
 
 _ROUNDS = 7
 _FMA_TRIPS = 2_000_000
@@ -23,8 +24,7 @@ def measure_fma_peak() -> float:
 
 def measure_bandwidth(nbytes: int) -> float:
     """The most bytes a second that reading a buffer of this size again and again reaches."""
-    if nbytes <= 0:
-        raise ValueError(f"nbytes must be positive; got {nbytes}")
+    nbytes = integer("nbytes", nbytes, 1, 2**62)
     count, unit = _native_threads(), limits.READ_STREAMS * limits.READ_STEP
     share = max(unit, nbytes // count // unit * unit)
     buffer = arrays.aligned_empty((count, share), np.uint8)

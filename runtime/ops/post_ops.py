@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from jitgen.post_ops import ACCUMULATE, BINARY, ELTWISE, Chain, Step, accumulates
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.conv.checks import as_float, real_array
 
 MAX_POST_OPS = 32
 
@@ -56,11 +57,7 @@ class Binary:
 
     def __post_init__(self) -> None:
         _check_name("Binary", self.name, BINARY)
-        if type(self.operand) is not np.ndarray and np.ma.isMaskedArray(self.operand):
-            raise TypeError("Binary's operand is a masked array; pass operand.filled(value)")
-        dtype = np.asarray(self.operand).dtype
-        if not np.can_cast(dtype, np.float32, "same_kind"):
-            raise TypeError(f"Binary's operand must hold real numbers; got dtype {dtype}")
+        real_array("operand", self.operand)
         object.__setattr__(self, "_step", Step(self.name))
 
 
@@ -126,7 +123,7 @@ def _check_name(kind: str, name: object, valid: Collection[str]) -> None:
 def _number(label: str, value: object, *, may_be_infinite: bool = False) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{label} must be a real number; got {value!r}")
-    number = float(value) + 0.0  # -0.0 equals 0.0, so the two must make the same kernel
+    number = as_float(value) + 0.0  # -0.0 equals 0.0, so the two must make the same kernel
     if abs(number) <= _LARGEST_FLOAT32:
         return number
     if may_be_infinite and not math.isnan(number):

@@ -18,7 +18,7 @@ _FLOAT32 = np.dtype(np.float32)
 _BYTE = np.dtype(np.uint8)
 _TAILS = ("auto", "masked", "scalar")
 _UNITS_PER_THREAD = 2**15  # fewer are done before another thread has started
-_UNITS_PER_CALL = 2**23  # so that Python sees Ctrl-C
+_UNITS_PER_CALL = 2**21  # so that Python sees Ctrl-C
 
 
 class GateGradients(NamedTuple):

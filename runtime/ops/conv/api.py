@@ -70,11 +70,12 @@ class ConvTranspose:
         scale: ArrayLike | None = None,
         out_dtype: DTypeLike | None = None,
     ) -> None:
-        self._weight = weight = np.array(_checked_weight(weight), order="C")
+        weight = _checked_weight(weight)
         options = geometry.options(weight.ndim - 2, stride, padding, output_padding, dilation)
         self._spec, (biases, scales, operands) = _describe(
             weight, bias, groups, options, channels_last, post_ops, scale, out_dtype
         )
+        self._weight = np.array(weight, order="C")
         self._parameters = Parameters(biases.copy(), scales.copy(), operands)
         self._post_ops = tuple(post_ops)
         self._packed: dict[tuple[Layer, Tiling], Array] = {}

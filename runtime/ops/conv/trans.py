@@ -38,13 +38,13 @@ def conv_bwd_trans(
     holds zeros. `columns=(start, stop)` stages just that window of the padded width. The result
     has the dtype of `d_out`.
     """
-    image = np.ascontiguousarray(checks.real_array("d_out", d_out))
+    image = checks.real_array("d_out", d_out)
     given = (block, pads) if columns is None else (block, pads, columns)
     thread_count = threads.usable() if image.nbytes >= 2 * _SHARED_BYTES else 1
     plan = (_remembered_plan if checks.is_plain(given) else _plan)(
         image.shape, image.itemsize, dispatch.target(), thread_count, *given
     )
-    staged = arrays.aligned_empty(plan.shape, image.dtype)
+    image, staged = np.ascontiguousarray(image), arrays.aligned_empty(plan.shape, image.dtype)
     if function := plan.function:
         source, target = arrays.address(image), arrays.address(staged)
         for tasks in plan.rounds:

@@ -26,6 +26,7 @@ _ELEMENTS = {
     S32: (S32, S16, U16, S8, U8),
 }
 _MOST_OUTPUTS = 16
+_MOST_AXES = 32  # that NumPy can broadcast
 _ELEMENTS_PER_THREAD = 2**16  # fewer are done before another thread has started
 _ELEMENTS_PER_CALL = 2**23  # so that Python sees Ctrl-C
 
@@ -91,6 +92,8 @@ class Elementwise(Definition):
     def _input(self, name: str, value: ArrayLike) -> Array:
         """An array of a type that the kernel loads, and dense or repeated on its last long axis."""
         array = real_array(name, value)
+        if array.ndim > _MOST_AXES:
+            raise ValueError(f"{name} may have at most {_MOST_AXES} axes; got {array.ndim}")
         if not self._converts(array.dtype):
             if not self._lanes.is_float:
                 _check_integers(name, array, self._lanes)
@@ -113,7 +116,7 @@ class Elementwise(Definition):
         if len(results) != self._outputs:
             raise ValueError(f"out must be {self._outputs} array(s); got {len(results)}")
         for position, result in enumerate(results):
-            if not isinstance(result, np.ndarray) or np.ma.isMaskedArray(result):
+            if not isinstance(result, np.ndarray) or arrays.is_masked(result):
                 raise TypeError(f"out must be a plain NumPy array; got {type(result).__name__}")
             if not self._converts(result.dtype):
                 names = ", ".join(self._element_names())

@@ -53,13 +53,12 @@ def forward(
     states = [order.sort(state) for state in inputs.fresh_states("hx", spec, layout, hx)]
     scores = inputs.checked_attention(spec, layout, attention)
     shape = layout.shape(spec.outputs)
-    if out is not None:
-        inputs.checked_out(out, shape, target)
+    plain_out = None if out is None else inputs.checked_out(out, shape, target)
     if workspace is not None:
         _check_workspace(spec, workspace, order)
 
     written = F32 if spec.sums_after(spec.layers - 1) else target  # a sum is rounded once
-    y = out if written == target and _can_write(out, x, scores) else None
+    y = plain_out if written == target and _can_write(plain_out, x, scores) else None
     y = arrays.aligned_empty(shape, NUMPY_TYPES[written]) if y is None else y
     if order.slots < layout.steps * layout.rows:
         y[...] = 0 if written.is_float else _converted(weights, np.zeros(1, np.float32), target)
@@ -68,8 +67,8 @@ def forward(
         _run_layers(weights, sequences, (source, written), states, order, scores, workspace)
     if written != target:
         y = _converted(weights, y, target)
-    if out is not None and y is not out:
-        out[...] = y
+    if plain_out is not None and y is not plain_out:
+        plain_out[...] = y
     state_type = NUMPY_TYPES[target if target.is_float and not exact_states else F32]
     h_n = layout.caller_states([order.unsort(state) for state in states], state_type)
     return y if out is None else out, h_n

@@ -45,7 +45,7 @@ class Layout(NamedTuple):
 
 
 def real_array(name: str, value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray):
+    if arrays.is_masked(value):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
     try:
         array = np.asarray(value)
@@ -74,11 +74,11 @@ def sequence_types(spec: Spec, given: np.dtype[Any]) -> tuple[DType, DType]:
     return source, source
 
 
-def layout_of(spec: Spec, x: Array) -> Layout:
+def layout_of(spec: Spec, x: Array, name: str = "x") -> Layout:
     if x.ndim not in (2, 3) or x.shape[-1] != spec.cell.inputs:
         axes = "batch, steps" if spec.batch_first else "steps, batch"
         raise ValueError(
-            f"x must have shape ({axes}, {spec.cell.inputs}) or (steps, {spec.cell.inputs}); "
+            f"{name} must have shape ({axes}, {spec.cell.inputs}) or (steps, {spec.cell.inputs}); "
             f"got {x.shape}"
         )
     if x.ndim == 2:
@@ -143,7 +143,7 @@ def checked_attention(spec: Spec, layout: Layout, attention: ArrayLike | None) -
 
 
 def checked_out(out: object, shape: tuple[int, ...], dtype: DType) -> Array:
-    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+    if not isinstance(out, np.ndarray) or arrays.is_masked(out):
         raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
     if out.dtype != NUMPY_TYPES[dtype]:
         raise TypeError(f"out must have dtype {dtype.numpy_name}; got {out.dtype}")

@@ -5,14 +5,16 @@ from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.random import default_rng
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen.dtypes import S8, U8
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.conv.checks import as_float
 from jitgen.runtime.ops.rnn import core, pullback, quantize, state_dict
 from jitgen.runtime.ops.rnn.inputs import States
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, make_spec, type_named
+from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, flag, make_spec, type_named
 from jitgen.runtime.ops.rnn.state_dict import StateDict
 from jitgen.runtime.ops.rnn.stream import Stream
 from jitgen.runtime.ops.rnn.weights import Weights
@@ -62,7 +64,7 @@ class _Layer:
             **cell_options,
         )
         # One attribute holds the parameters and all that is derived from them, so none goes stale.
-        self._shortcuts = Shortcuts(_initial_weights(spec, np.random.default_rng(rng)))
+        self._shortcuts = Shortcuts(_initial_weights(spec, _generator(rng)))
 
     def __call__(
         self,
@@ -94,7 +96,9 @@ class _Layer:
 
         With `recompute`, only the inputs are kept, and the pullback runs the forward pass again.
         """
-        return pullback.vjp(self._shortcuts.weights, x, hx, lengths, attention, recompute)
+        return pullback.vjp(
+            self._shortcuts.weights, x, hx, lengths, attention, flag("recompute", recompute)
+        )
 
     def stream(self, batch: int = 1) -> Stream:
         """A function of one frame that carries the state."""
@@ -127,16 +131,20 @@ class _Layer:
             raise TypeError("this layer is int8 already; quantize the float layer")
         if (calibration_input is None) == (scale is None) or (scale is None and shift is not None):
             raise TypeError("quantize takes either calibration_input, or scale and shift")
-        spec = quantize.quantized_spec(weights.spec, codes, bool(quantized_output))
+        spec = quantize.quantized_spec(
+            weights.spec, codes, flag("quantized_output", quantized_output)
+        )
         if calibration_input is not None:
             ranges = quantize.observed_ranges(weights, calibration_input, hx, lengths, attention)
             operands = {name: quantize.covering(seen, codes) for name, seen in ranges.items()}
         elif isinstance(scale, Real) and isinstance(shift, Real | None):
-            operands = dict.fromkeys(quantize.operand_names(spec), (scale, shift or 0.0))
+            operands = dict.fromkeys(
+                quantize.operand_names(spec), (as_float(scale), as_float(shift or 0))
+            )
         else:
             raise TypeError(f"scale and shift must be numbers; got {scale!r} and {shift!r}")
         stored = quantize.quantized_parameters(
-            spec, weights.parameters, operands, per_channel=per_channel
+            spec, weights.parameters, operands, per_channel=flag("per_channel", per_channel)
         )
         small = copy.copy(self)
         small._shortcuts = Shortcuts(state_dict.load(spec, stored))
@@ -206,6 +214,15 @@ class _Layer:
         spec = make_spec(self._KIND, **state["arguments"])
         self._shortcuts = Shortcuts(state_dict.load(spec, state["parameters"]))
         vars(self).update(state["attributes"])
+
+
+def _generator(rng: np.random.Generator | int | None) -> np.random.Generator:
+    try:
+        return default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"rng must be a Generator, a seed from 0 up or None; got {rng!r}"
+        ) from None
 
 
 def _initial_weights(spec: Spec, rng: np.random.Generator) -> Weights:

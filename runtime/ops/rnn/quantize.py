@@ -90,7 +90,7 @@ def observed_ranges(
 ) -> dict[str, Range]:
     """Run the float stack a sweep at a time, and note the range of each product's operand."""
     spec, x = weights.spec, inputs.real_array("calibration_input", x)
-    layout = inputs.layout_of(spec, x)
+    layout = inputs.layout_of(spec, x, "calibration_input")
     lengths = inputs.checked_lengths(layout, lengths)
     states = inputs.fresh_states("hx", spec, layout, hx)
     attention = inputs.checked_attention(spec, layout, attention)

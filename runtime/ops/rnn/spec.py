@@ -1,7 +1,5 @@
 """The description of a stack of recurrent layers, and its parameters' names and shapes."""
 
-import math
-import operator
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ import numpy as np
 from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
 from jitgen.kernels.rnn.cell import Cell, remembered
 from jitgen.runtime.machine import arrays
+from jitgen.runtime.ops.conv.checks import as_float, integer
 
 MAX_WIDTH = 2**16  # keeps every offset within a panel in an instruction's 32 bits
 MAX_LAYERS = 1024
@@ -105,7 +104,7 @@ def make_spec(
     convention: str = "onednn",
 ) -> Spec:
     """Check a layer's arguments. `kind` is "rnn", "lstm", "gru" or "augru"."""
-    if reverse and bidirectional:
+    if flag("reverse", reverse) & flag("bidirectional", bidirectional):
         raise ValueError("reverse=True runs one direction; it cannot go with bidirectional=True")
     if clip is not None and not _number("clip", clip) > 0:
         raise ValueError(f"clip must be positive, or None; got {clip!r}")
@@ -114,11 +113,11 @@ def make_spec(
     _choice("convention", convention, ("onednn", "dien"))
     cell = Cell(
         "gru" if kind == "augru" else kind,
-        whole_number("input_size", input_size, 1, MAX_WIDTH),
-        whole_number("hidden_size", hidden_size, 1, MAX_WIDTH),
-        whole_number("proj_size", proj_size, 0, MAX_WIDTH),
-        bool(peephole),
-        bool(linear_before_reset),
+        integer("input_size", input_size, 1, MAX_WIDTH),
+        integer("hidden_size", hidden_size, 1, MAX_WIDTH),
+        integer("proj_size", proj_size, 0, MAX_WIDTH),
+        flag("peephole", peephole),
+        flag("linear_before_reset", linear_before_reset),
         convention if kind == "augru" else None,
         _choice("nonlinearity", nonlinearity, ("tanh", "relu", "sigmoid")),
         float(negative_slope),
@@ -127,23 +126,21 @@ def make_spec(
     )
     return Spec(
         cell,
-        whole_number("num_layers", num_layers, 1, MAX_LAYERS),
-        bool(bias),
-        bool(batch_first),
+        integer("num_layers", num_layers, 1, MAX_LAYERS),
+        flag("bias", bias),
+        flag("batch_first", batch_first),
         bool(bidirectional),
         bool(reverse),
         _choice("merge", merge, ("concat", "sum")),
-        bool(mix_directions),
+        flag("mix_directions", mix_directions),
         U8 if cell.weights == S8 else None,
     )
 
 
-def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be from {lowest} to {highest}; got {value}")
-    return operator.index(value)
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.integer | np.bool):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
 
 
 def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:
@@ -158,7 +155,7 @@ def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:
 def _number(name: str, value: object) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number; got {value!r}")
-    if not math.fabs(value) <= float(np.finfo(np.float32).max):
+    if not abs(as_float(value)) <= float(np.finfo(np.float32).max):
         raise ValueError(f"{name} must be finite in float32; got {value!r}")
     return float(value)
 
