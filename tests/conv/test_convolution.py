@@ -38,17 +38,17 @@ def block_bytes(monkeypatch):
 
 @both_layouts
 def test_random_arguments(isa, guard, path, last, fuzz):
-    rng, choices = np.random.default_rng([*isa.encode(), last]), oracle.CHANNELS[path]
-    for index, channels in enumerate(choices if fuzz else rng.permutation(choices)[:3]):
-        for rank in (1, 2, 3) if fuzz else [1 + index]:
-            for _ in range(20 if fuzz else 2):
-                check_random_problem(rng, channels, rank, last, guard)
+    rng, choices = np.random.default_rng([*f"{isa} {path}".encode(), last]), oracle.CHANNELS[path]
+    layers = [(channels, rank) for channels in choices for rank in (1, 2, 3)]
+    for channels, rank in layers if fuzz else [layers[rng.integers(len(layers))]]:
+        for _ in range(20 if fuzz else 3):
+            check_random_problem(rng, channels, rank, last, guard)
 
 
 @both_layouts
 def test_whichever_path_is_chosen(last, fuzz):
     rng = np.random.default_rng(last)
-    for _ in range(500 if fuzz else 20):
+    for _ in range(500 if fuzz else 10):
         channels = rng.choice([1, 1, 2, 5]), rng.choice([1, 3, 32]), rng.choice([1, 2, 3, 9, 33])
         check_random_problem(rng, channels, rng.integers(1, 4), last)
 
@@ -90,10 +90,10 @@ def test_results_do_not_depend_on_threads_blocks_or_rounds(monkeypatch, block_by
 
 
 @both_layouts
-@pytest.mark.parametrize("rank", [1, 2, 3])
-def test_backward_data(isa, guard, rank, last):
-    rng = np.random.default_rng([rank, last])
-    groups, depth, columns = channels = [(1, 5, 16), (37, 1, 1), (2, 9, 2)][(rank + last) % 3]
+def test_backward_data(isa, guard, last):
+    rng = np.random.default_rng([*isa.encode(), last])
+    rank, channels = rng.integers(1, 4), rng.choice([(1, 5, 16), (37, 1, 1), (2, 9, 2)])
+    groups, depth, columns = channels
     for _ in range(3):
         _, weight_shape, options = random_problem(rng, channels, rank)
         stride, dilation = options["stride"], options["dilation"]

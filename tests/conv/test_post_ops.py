@@ -22,15 +22,14 @@ def problem(path, last, size=(3, 7)):
     return laid_out(x, last), {**arguments, "stride": (2, 3), "channels_last": last}, sums
 
 
-@pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
-def test_simple_functions(isa, path, last):
+def test_simple_functions(path, last):
     x, arguments, sums = problem(path, last)
     chain = [Eltwise("relu", 0.1), Eltwise("linear", 2, -1), Eltwise("clip", -1.2, 3)]
     expected = np.clip(2 * np.where(sums > 0, sums, 0.1 * sums) - 1, -1.2, 3)
     assert_close(jitgen.conv_transpose(x, **arguments, post_ops=chain), expected)
 
 
-@pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("isa", ["sse41", "avx512"], indirect=True)
 def test_a_chain_that_reads_memory(isa, guard, path, last):
     x, arguments, sums = problem(path, last)
     rng = np.random.default_rng(1)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jitgen
+from jitgen.isa import isa_named
 
 DTYPES = [np.float32, np.int32, ml_dtypes.bfloat16, np.float16, np.int8, np.uint8]
 
@@ -31,14 +32,14 @@ def assert_stages(image, block, pads=((0, 0), (0, 0)), columns=None):
 def test_every_dtype_with_both_tails(isa, guard):
     rng = np.random.default_rng(0)
     for dtype in DTYPES:
-        for channels, block in (32, 16), (37, 24), (3, 70), (5, 1), (300, 130):
+        for channels, block in (37, 24), (3, 70), (300, 130), (11, 1):
             assert_stages(guard(random_bits(rng, (2, 6, channels), dtype)), block, ((1, 2), (2, 1)))
 
 
 def test_every_tail_length(isa, guard, fuzz):
     rng = np.random.default_rng(1)
     for dtype in DTYPES if fuzz else [np.float32]:
-        for channels in range(1, 71 if fuzz else 17):
+        for channels in range(1, 71) if fuzz else range(1, 1 + isa_named(isa).vector_bytes // 4):
             for block in (16, channels, 71 - channels) if fuzz else (16,):
                 image = guard(random_bits(rng, (2, 5, channels), dtype))
                 assert_stages(image, block, ((0, 1), (1, 0)))

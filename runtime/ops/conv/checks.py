@@ -9,7 +9,7 @@ import numpy as np
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, is_masked
 
-LARGEST = 2**31 - 1  # of a stride, a padding, a dilation or a block
+LARGEST = 2**31 - 1  # of a padding or a dilation
 MAX_CHANNELS = 2**24  # so that the pixels of one loop trip are within a 32-bit displacement
 
 _KERNEL_TYPES = {dtype.numpy_name: dtype for dtype in (F32, BF16, F16, S32, S8, U8)}

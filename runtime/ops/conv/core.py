@@ -174,8 +174,6 @@ def _prepare(
     )
     images, steps, plan = math.prod(batch), shape_for(config, target.isa), None
     if images:
-        # The result is allocated later; finding that it cannot be should not wait for a long plan.
-        np.empty(shape, checks.numpy_dtype(result))
         plan = planning.plan(steps, [Dimension(images, images), *dimensions], target, thread_count)
     dtypes = checks.numpy_dtype(source), checks.numpy_dtype(result)
     return Prepared(steps, *dtypes, shape, plan)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from jitgen.runtime.ops.conv import checks
 
+_MAX_STRIDE = 2**16  # each phase has an entry in a plan's tables
+
 
 class Dimension(NamedTuple):
     """Input `i` and tap `k` meet at output `i * stride + k * dilation - padding`."""
@@ -81,15 +83,19 @@ def options(rank: int, stride: Any, padding: Any, output_padding: Any, dilation:
 def _checked_options(
     rank: int, stride: Any, padding: Any, output_padding: Any, dilation: Any
 ) -> Options:
-    def numbers(name: str, value: Any, lowest: int) -> tuple[int, ...]:
-        return tuple([checks.integer(name, each, lowest) for each in _per_axis(name, value, rank)])
+    def numbers(
+        name: str, value: Any, lowest: int, highest: int = checks.LARGEST
+    ) -> tuple[int, ...]:
+        return tuple(
+            [checks.integer(name, each, lowest, highest) for each in _per_axis(name, value, rank)]
+        )
 
     pairs = [
         checks.pair("padding", each if checks.is_sequence(each) else (each, each))
         for each in _per_axis("padding", padding, rank)
     ]
     result = Options(
-        numbers("stride", stride, 1),
+        numbers("stride", stride, 1, _MAX_STRIDE),
         tuple(pairs),
         numbers("output_padding", output_padding, 0),
         numbers("dilation", dilation, 1),

@@ -25,7 +25,7 @@ from jitgen.runtime.ops.conv.blocking import Cut
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 _SHARED_WORK = 2**15  # vector instructions that are worth a thread
-_ROUND_WORK = 2**28  # that a thread does before it returns to Python
+_ROUND_WORK = 2**27  # that a thread does before it returns to Python
 _ITEMS_PER_THREAD = 4
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 
