@@ -11,7 +11,7 @@ from jitgen.interop.torch import tensors
 from jitgen.interop.torch.packed import Accelerated
 from jitgen.interop.torch.tensors import as_array, as_tensor
 from jitgen.interop.torch.workers import on_torch_threads
-from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.hosting import Array
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

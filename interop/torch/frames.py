@@ -11,8 +11,7 @@ from jitgen.interop.torch.packed import PackedWeights
 from jitgen.interop.torch.stack import Stack
 from jitgen.interop.torch.tensors import are_plain, as_array, need_gradients, objection
 from jitgen.interop.torch.workers import on_torch_threads
-from jitgen.runtime.machine import dispatch
-from jitgen.runtime.machine.arrays import address
+from jitgen.runtime.ops.hosting import address, target
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
 from jitgen.runtime.ops.rnn.weights import Weights
 
@@ -52,7 +51,7 @@ def run(
         key = (
             stack,
             batch_first,
-            dispatch.target(),
+            target(),
             torch.get_num_threads(),
             *[(t.shape, t.dtype, t.is_cpu, t.is_contiguous(), t.is_neg()) for t in tensors],
             *map(Tensor.data_ptr, parameters),

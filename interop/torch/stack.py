@@ -12,8 +12,7 @@ from torch import Tensor
 
 from jitgen.interop.torch.tensors import NUMPY_TYPES, as_array, as_tensor
 from jitgen.interop.torch.workers import on_torch_threads
-from jitgen.runtime.machine import arrays
-from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.hosting import Array, arrays
 from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec
 from jitgen.runtime.ops.rnn.weights import Weights

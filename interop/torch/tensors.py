@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.machine.native import ffi
+from jitgen.runtime.ops.hosting import Array, memory_from
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
@@ -23,7 +22,7 @@ _BFLOAT16 = NUMPY_TYPES[torch.bfloat16]
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _unpack_dual: Any = forward_ad.unpack_dual
 # Every address but the null one, at an offset one lower.
-_MEMORY = memoryview(ffi.buffer(ffi.cast("char*", 1), 2**62))
+_MEMORY = memory_from(1)
 
 
 def as_array(tensor: Tensor) -> Array:

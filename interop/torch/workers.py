@@ -11,9 +11,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from jitgen.runtime.machine import threads
-from jitgen.runtime.machine.native import ffi
-from jitgen.runtime.machine.pool import MAX_THREADS
+from jitgen.runtime.ops.hosting import Hosts, hosts, openmp_hosts
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -26,29 +24,20 @@ def on_torch_threads(function: Callable[Parameters, Result]) -> Callable[Paramet
 
     @functools.wraps(function)
     def hosted(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        token = threads.hosts.set(_hosts(torch.get_num_threads()))
+        token = hosts.set(_hosts(torch.get_num_threads()))
         try:
             return function(*args, **kwargs)
         finally:
-            threads.hosts.reset(token)
+            hosts.reset(token)
 
     return hosted
 
 
 @functools.cache
-def _hosts(count: int) -> threads.Hosts:
+def _hosts(count: int) -> Hosts:
     # OpenMP would wait for ever for workers that a fork left behind.
     entry = _parallel_entry() if count > 1 and os.getpid() == _IMPORTING_PROCESS else None
-    if entry is None:
-        return threads.Hosts(min(count, MAX_THREADS), None)
-    parallel = ffi.cast("void(*)(size_t, char*, unsigned, unsigned)", entry)
-    join = threads.join_kernel()
-
-    def run(job: bytearray, _wanted: int) -> None:
-        # Always the whole team: libgomp ends the workers that a smaller one leaves out.
-        parallel(join.address, ffi.from_buffer(job), count, 0)
-
-    return threads.Hosts(min(count, MAX_THREADS), run)
+    return openmp_hosts(entry, count)
 
 
 def _parallel_entry() -> int | None:
