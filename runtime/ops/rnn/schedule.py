@@ -20,7 +20,7 @@ _EDGE_COST = 32  # a product takes as long as if it were this much deeper and wi
 _L1_BYTES = 2**15
 _FEW_ROWS = 16  # fewer cannot hide the reading of weights from the L2 cache
 _MANY_ROWS = 144
-_LIGHT_GRADIENT_BYTES = 2**19  # of weights whose gradients each group can afford to hold
+_LIGHT_GRADIENT_BYTES = 2**21  # of weights whose gradients each group can afford to hold
 _GRADIENT_SLOTS = 128  # summed in registers at a time
 
 # Each group of rows sums its own weight gradients; beyond this many, they take turns.
