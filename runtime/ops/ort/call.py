@@ -6,7 +6,6 @@ from typing import Any
 from numpy import ndarray
 
 from jitgen.runtime.machine import threads
-from jitgen.runtime.ops.ort import replay
 from jitgen.runtime.ops.ort.c_api import DTYPES, Api, ffi
 from jitgen.runtime.ops.ort.replay import Shape
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
@@ -72,5 +71,7 @@ class Call:
         """On the session's own threads, so that two pools never spin against each other."""
         api, shared = self._api, ffi.from_buffer(job)
         api.check(
-            api.KernelContext_ParallelFor(self.context, replay.join().address, count, 0, shared)
+            api.KernelContext_ParallelFor(
+                self.context, threads.join_kernel().address, count, 0, shared
+            )
         )

@@ -12,13 +12,12 @@ from functools import cache
 import numpy as np
 
 from jitgen.arguments import FIELD_BYTES, layout, offset_of
-from jitgen.isa import SSE41
 from jitgen.kernels import replay, workers
 from jitgen.kernels.replay import Copy, Tensor
 from jitgen.kernels.rnn.forward import ForwardArguments
 from jitgen.runtime.machine import arrays, dispatch, tracing
 from jitgen.runtime.machine.arrays import Array, address
-from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine.threads import join_kernel
 from jitgen.runtime.ops.ort.c_api import FLOAT
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
 
@@ -42,12 +41,6 @@ def paused() -> Iterator[None]:
     finally:
         with _pauses_lock:
             pauses[0] -= 1
-
-
-@cache
-def join() -> Function:
-    """What each of ONNX Runtime's threads calls to share in a job."""
-    return Function(workers.generate_join(None, SSE41))
 
 
 @cache
@@ -108,7 +101,7 @@ class Recording:
         words = np.array([word for record in (*tensors, *copies) for word in record], np.int64)
         table[: words.nbytes] = words.view(np.uint8)
         bounds = start, starts[len(inputs)], starts[-1], start + words.nbytes
-        whole = replay.Recording(following, 0, *bounds, join().address, job, len(tasks))
+        whole = replay.Recording(following, 0, *bounds, join_kernel().address, job, len(tasks))
         self.address = self._keep(np.array(whole, np.int64))
 
     def _keep(self, array: Array) -> int:
