@@ -58,7 +58,7 @@ class Pass:
         turns, turn = [], self._tiles_per_turn * workers
         for first in range(0, self.tiles, turn):
             tiles = min(turn, self.tiles - first)
-            share = min(tiles, self.most_threads) // workers
+            share = min(tiles, self.most_threads) // workers // _TASKS_PER_THREAD
             count = (
                 min(tiles, workers * max(1, min(share, _TASKS_PER_THREAD))) if workers > 1 else 1
             )

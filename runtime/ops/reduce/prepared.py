@@ -83,8 +83,7 @@ class Prepared:
             Problem(tuple(map(Axis, self.shape, streams)), reduced, origins), recipe, target
         )
         passes = self._plan.passes
-        small = len(passes) == 1 and passes[0].most_threads == 1 and not empty
-        self.small_pass = passes[0] if small else None
+        self.only_pass = passes[0] if len(passes) == 1 and not empty else None
 
     def allocate(self) -> Array:
         result = arrays.empty(self._stored_shape, self.dtype)

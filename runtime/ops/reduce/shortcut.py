@@ -21,6 +21,7 @@ Reducer = Callable[[Any, Any, Any], Any]  # takes a, axis and keepdims
 
 _SOURCE, _TARGET = Call._fields.index("source"), Call._fields.index("target")
 _CHECKED = object()  # in place of keepdims, where the arguments are known to fit
+_SCHEDULE = Call._fields.index("schedule")  # the first that differs between tasks
 _ALARM = len(Call._fields)  # the word after the arguments
 
 
@@ -47,18 +48,18 @@ def _shortcut(
 ) -> Callable[[Array, Any], Any]:
     """A function that takes a checked array and axis, and makes itself the latest."""
     prepared = Prepared(name, shape, strides, dtype, axes, keep, chosen)
-    small = None if chosen.emulate else prepared.small_pass
-    enter = small.function.run_unobserved if small else None
+    only = None if chosen.emulate else prepared.only_pass
+    enter = only.function.run_unobserved if only and only.most_threads == 1 else None
     allocate = prepared.allocate if prepared.shape else None
     spare: list[tuple[memoryview, object, Array]] = []  # each running call holds one
 
     checked_axis, checked_target = axes, chosen
 
     def pack() -> tuple[memoryview, object, Array]:
-        assert small is not None
+        assert only is not None
         words, scalar = np.zeros(_ALARM + 1, np.int64), np.zeros(1, prepared.dtype)
         alarm = address(words[_ALARM:])
-        words[:_ALARM] = Call(0, address(scalar), alarm, 0, small.schedule, 0, small.tiles)
+        words[:_ALARM] = Call(0, address(scalar), alarm, 0, only.schedule, 0, only.tiles)
         return words.data, ffi.cast("char*", address(words)), scalar
 
     def call(a: Any, axis: Any, keepdims: Any) -> Any:
@@ -72,7 +73,7 @@ def _shortcut(
             and target() is checked_target
         ):
             return _look_up(name, a, axis, keepdims)
-        if observers or enter is None:
+        if observers or only is None:
             return prepared.run(a)
         try:
             packed = spare.pop()
@@ -80,13 +81,15 @@ def _shortcut(
             packed = pack()
         words, pointer, scalar = packed
         words[_SOURCE] = address(a)
-        if allocate is None:
-            enter(pointer)
-            result = scalar[0]
-        else:
+        if allocate:
             result = allocate()
             words[_TARGET] = address(result)
+        if enter:
             enter(pointer)
+        else:
+            only.run(words[:_SCHEDULE].tobytes(), b"")
+        if not allocate:
+            result = scalar[0]
         if words[_ALARM]:
             return prepared.run(a)
         spare.append(packed)
