@@ -26,6 +26,7 @@ from jitgen.runtime.ops.conv.geometry import Dimension
 
 _SHARED_WORK = 2**15  # vector instructions that are worth a thread
 _ROUND_WORK = 2**27  # that a thread does before it returns to Python
+_PIXEL_WORK = 16  # of finding and staging one pixel of a block
 _ITEMS_PER_THREAD = 4
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 
@@ -65,6 +66,7 @@ def plan(shape: Shape, dimensions: Sequence[Dimension], target: Target, threads:
     wanted_items = max(work // _ROUND_WORK, _ITEMS_PER_THREAD * threads if threads > 1 else 1)
     cuts = blocking.cut(shape, dimensions, -(-wanted_items // sections))
     items = sections * math.prod(cut.blocks for cut in cuts)
+    work += items * _PIXEL_WORK * math.prod(cut.staged for cut in cuts)  # much, for a long kernel
     description, tables, scratch_bytes = _describe(shape, cuts)
     return Plan(
         cache.load(convolution.generate, shape.config, target),
@@ -80,7 +82,9 @@ def plan(shape: Shape, dimensions: Sequence[Dimension], target: Target, threads:
 def _work(shape: Shape, dimensions: Sequence[Dimension]) -> int:
     """Roughly the vector instructions of the whole call."""
     layer = shape.config.layer
-    products = layer.depth * math.prod(d.inputs * d.taps for d in dimensions)
+    planar = shape.tiling.path is Path.PLANAR  # which multiplies the padding too
+    positions = [-(-d.outputs // d.stride) if planar else d.inputs for d in dimensions]
+    products = layer.depth * math.prod(positions) * math.prod(d.taps for d in dimensions)
     stores = (4 + 16 * len(shape.config.chain)) * math.prod(d.outputs for d in dimensions)
     return 1 + (products + stores) * layer.groups * layer.columns // shape.tiling.format.lanes
 
