@@ -9,19 +9,20 @@ from jitgen import AUGRU, GRU, LSTM, RNN
 from tests.guard import SIDES, guard_allocations, guarded
 from tests.rnn.oracle import Problem, as_tuple, assert_within, named_gradients, named_results
 
-BOTH = {"bidirectional": True}
+BOTH, RESET_FIRST = {"bidirectional": True}, {"linear_before_reset": False}
+SUMMED = BOTH | {"merge": "sum", "num_layers": 2}
 # name: layer, inputs, units, options, steps, rows, unequal lengths
 CASES = {
     "tanh": (RNN, 7, 130, {}, 3, 1, False),
     "relu": (RNN, 1, 7, {"nonlinearity": "relu", "negative_slope": -0.2, "clip": 1.0}, 4, 9, True),
-    "sigmoid": (RNN, 17, 1, {"nonlinearity": "sigmoid", "reverse": True, "bias": False}, 4, 5, True),
+    "back": (RNN, 17, 1, {"nonlinearity": "sigmoid", "reverse": True, "bias": False}, 4, 5, True),
     "lstm": (LSTM, 130, 36, {}, 3, 2, False),
     "lstm-all": (LSTM, 7, 17, {"proj_size": 7, "peephole": True, "clip": 0.8} | BOTH, 4, 5, True),
     "gru-deep": (GRU, 34, 17, {"num_layers": 3} | BOTH, 4, 7, True),
-    "gru-reset-first": (GRU, 7, 7, {"linear_before_reset": False, "num_layers": 2, "merge": "sum", "clip": 0.9} | BOTH, 3, 3, True),
+    "gru-reset-first": (GRU, 7, 7, {"clip": 0.9} | RESET_FIRST | SUMMED, 3, 3, True),
     "augru": (AUGRU, 36, 36, {"num_layers": 2, "mix_directions": False} | BOTH, 3, 3, True),
-    "augru-dien": (AUGRU, 1, 17, {"convention": "dien", "linear_before_reset": False}, 3, 13, False),
-}  # fmt: skip
+    "augru-dien": (AUGRU, 1, 17, {"convention": "dien"} | RESET_FIRST, 3, 13, False),
+}
 
 
 def check(problem, place=lambda array: array):
