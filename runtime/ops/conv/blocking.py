@@ -61,12 +61,14 @@ def cut(shape: Shape, dimensions: Sequence[Dimension], wanted_blocks: int) -> li
     limit, row_cost = (SPREAD_BLOCK_BYTES, 1) if spreads else (BLOCK_BYTES, _LONG_ROWS)
     input_bytes = ENTRY_BYTES + _input_bytes(shape)
     cuts = [Cut(dimension, dimension.outputs) for dimension in dimensions]
+    # No cut stages less than one output's taps, so a huge kernel must not shrink blocks to that.
+    largest = max(LARGEST_BLOCK_BYTES, 2 * math.prod(d.taps for d in dimensions) * input_bytes)
     while candidates := [index for index, each in enumerate(cuts) if each.outputs > 1]:
         size = math.prod([each.staged for each in cuts]) * input_bytes
         size += math.prod([each.outputs for each in cuts]) * tiling.buffer_pitch
         wants_less = size > limit or math.prod([each.blocks for each in cuts]) < wanted_blocks
         can_spare = math.prod([each.positions for each in cuts]) >= 2 * _FEWEST_POSITIONS
-        if size <= LARGEST_BLOCK_BYTES and not (wants_less and can_spare):
+        if size <= largest and not (wants_less and can_spare):
             break
         index = max(candidates, key=lambda index: _ease_of_cutting(cuts, index, row_cost))
         cuts[index] = cuts[index].halved()
