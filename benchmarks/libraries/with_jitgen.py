@@ -59,11 +59,11 @@ def _recurrent(case: Recurrent, data: Arrays) -> Iterator[Job]:
     dtype = case.dtype if case.dtype in _HALF_TYPES else "float32"
     layer = getattr(jitgen, case.cell)(case.input_size, case.units, dtype=dtype)
     layer.load_state_dict({name: data[name] for name in PARAMETERS})
-    if case.dtype == "int8":
-        layer = layer.quantize(data["x"])
     x, h = (aligned_copy(data[name], _HALF_TYPES.get(case.dtype)) for name in ("x", "h"))
     hx = (h, data["c"]) if case.cell == "LSTM" else h
     options = {"attention": data["attention"]} if case.cell == "AUGRU" else {}
+    if case.dtype == "int8":
+        layer = layer.quantize(x, hx, **options)
 
     def gradients() -> tuple[Any, Any]:
         (y, _), pullback = layer.vjp(x, hx, **options)
