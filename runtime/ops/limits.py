@@ -7,7 +7,7 @@ import numpy as np
 from jitgen.kernels import limits
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.native import Function
-from jitgen.runtime.ops.conv.checks import integer
+from jitgen.runtime.ops.checks import integer
 
 _ROUNDS = 7
 _FMA_TRIPS = 2_000_000

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from jitgen.post_ops import ACCUMULATE, BINARY, ELTWISE, Chain, Step, accumulates
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.conv.checks import as_float, real_array
+from jitgen.runtime.ops.checks import as_float, real_array
 
 MAX_POST_OPS = 32
 

@@ -12,7 +12,7 @@ from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
-from jitgen.runtime.ops.conv.checks import real_array
+from jitgen.runtime.ops.checks import real_array
 
 _FLOAT32 = np.dtype(np.float32)
 _BYTE = np.dtype(np.uint8)

@@ -10,6 +10,7 @@ from jitgen.kernels.conv.config import Layer, Shape, Tiling
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops import post_ops as post
+from jitgen.runtime.ops.checks import integer, real_array
 from jitgen.runtime.ops.conv import checks, core, geometry, weights
 from jitgen.runtime.ops.conv.core import Parameters, Spec
 from jitgen.runtime.ops.post_ops import PostOp
@@ -49,7 +50,7 @@ def conv_transpose(
     spec, parameters = _describe(
         weight, bias, groups, options, channels_last, post_ops, scale, out_dtype
     )
-    return _run_once(spec, parameters, weight, checks.real_array("x", x), out)
+    return _run_once(spec, parameters, weight, real_array("x", x), out)
 
 
 class ConvTranspose:
@@ -85,7 +86,7 @@ class ConvTranspose:
         if parameters.operands:  # they are read at each call
             operands = post.check(self._post_ops, has_out=True).operands
             parameters = parameters._replace(operands=operands)
-        return core.run(self._spec, parameters, self._packer, checks.real_array("x", x), out)
+        return core.run(self._spec, parameters, self._packer, real_array("x", x), out)
 
     def _packer(self, shape: Shape) -> Array:
         key = shape.config.layer, shape.packing
@@ -149,13 +150,13 @@ def conv_backward_data(
     `weight` is the forward convolution's: `(outputs, inputs / groups, *kernel)`. With
     `channels_last`, both `input_shape` and `grad_output` have their channels last.
     """
-    weight, gradient = _checked_weight(weight), checks.real_array("grad_output", grad_output)
+    weight, gradient = _checked_weight(weight), real_array("grad_output", grad_output)
     rank = weight.ndim - 2
     options = geometry.options(rank, stride, padding, 0, dilation)
     spec, parameters = _describe(weight, None, groups, options, channels_last, (), scale, out_dtype)
     if not checks.is_sequence(input_shape):
         raise TypeError(f"input_shape must be a sequence of integers; got {input_shape!r}")
-    shape = tuple([checks.integer("input_shape", size, 0, 2**62) for size in input_shape])
+    shape = tuple([integer("input_shape", size, 0, 2**62) for size in input_shape])
     channels = weight.shape[1] * spec.groups
     channel_axis = len(shape) - (1 if channels_last else rank + 1)
     if len(shape) not in (rank + 1, rank + 2) or shape[channel_axis] != channels:
@@ -201,7 +202,7 @@ def _run_once(spec: Spec, parameters: Parameters, weight: Array, x: Array, out: 
 
 
 def _checked_weight(value: ArrayLike) -> Array:
-    weight = checks.real_array("weight", value)
+    weight = real_array("weight", value)
     if not 3 <= weight.ndim <= 5 or not weight.size:
         raise ValueError(
             f"weight must have two channel axes and one to three kernel axes, none of them empty; "
@@ -222,7 +223,7 @@ def _describe(
     scale: ArrayLike | None,
     out_dtype: DTypeLike | None,
 ) -> tuple[Spec, Parameters]:
-    groups = checks.integer("groups", groups, 1)
+    groups = integer("groups", groups, 1)
     if weight.shape[0] % groups:
         raise ValueError(f"groups must divide weight's first axis, {weight.shape[0]}; got {groups}")
     channels = weight.shape[1] * groups
@@ -235,7 +236,7 @@ def _describe(
         raise TypeError(f"channels_last must be True or False; got {channels_last!r}")
     chain, operands = post.check(post_ops, has_out=True)
     biases = np.zeros(channels, np.float32) if bias is None else _by_channel("bias", bias, channels)
-    if scale is not None and not checks.real_array("scale", scale).ndim:
+    if scale is not None and not real_array("scale", scale).ndim:
         scale = np.full(channels, scale)
     scales = (
         np.ones(channels, np.float32) if scale is None else _by_channel("scale", scale, channels)
@@ -255,7 +256,7 @@ def _describe(
 
 
 def _by_channel(name: str, value: ArrayLike, channels: int) -> Array:
-    values = checks.real_array(name, value)
+    values = real_array(name, value)
     if values.shape != (channels,):
         raise ValueError(
             f"{name} must have shape ({channels},), a value for each output channel; "

@@ -12,7 +12,7 @@ from jitgen.kernels.conv.blocks import SHARE_BYTES, Operand, Share
 from jitgen.kernels.conv.config import ConvConfig, Layer, Shape, shape_for
 from jitgen.post_ops import Chain, accumulates
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
-from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops import post_ops
 from jitgen.runtime.ops.conv import checks, planning
 from jitgen.runtime.ops.conv.geometry import Dimension, Options
@@ -175,7 +175,7 @@ def _prepare(
     images, steps, plan = math.prod(batch), shape_for(config, target.isa), None
     if images:
         plan = planning.plan(steps, [Dimension(images, images), *dimensions], target, thread_count)
-    dtypes = checks.numpy_dtype(source), checks.numpy_dtype(result)
+    dtypes = NUMPY_TYPES[source], NUMPY_TYPES[result]
     return Prepared(steps, *dtypes, shape, plan)
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from jitgen.runtime.ops.checks import LARGEST, integer
 from jitgen.runtime.ops.conv import checks
 
 _MAX_STRIDE = 2**16  # each phase has an entry in a plan's tables
@@ -83,11 +84,9 @@ def options(rank: int, stride: Any, padding: Any, output_padding: Any, dilation:
 def _checked_options(
     rank: int, stride: Any, padding: Any, output_padding: Any, dilation: Any
 ) -> Options:
-    def numbers(
-        name: str, value: Any, lowest: int, highest: int = checks.LARGEST
-    ) -> tuple[int, ...]:
+    def numbers(name: str, value: Any, lowest: int, highest: int = LARGEST) -> tuple[int, ...]:
         return tuple(
-            [checks.integer(name, each, lowest, highest) for each in _per_axis(name, value, rank)]
+            [integer(name, each, lowest, highest) for each in _per_axis(name, value, rank)]
         )
 
     pairs = [

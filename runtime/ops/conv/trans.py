@@ -12,6 +12,7 @@ from jitgen.kernels.conv.trans import TransArguments, TransConfig, generate
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.native import Function
+from jitgen.runtime.ops.checks import integer, real_array
 from jitgen.runtime.ops.conv import checks
 
 _SHARED_BYTES = 2**19  # the least that is worth a thread
@@ -38,7 +39,7 @@ def conv_bwd_trans(
     holds zeros. `columns=(start, stop)` stages just that window of the padded width. The result
     has the dtype of `d_out`.
     """
-    image = checks.real_array("d_out", d_out)
+    image = real_array("d_out", d_out)
     given = (block, pads) if columns is None else (block, pads, columns)
     thread_count = threads.usable() if image.nbytes >= 2 * _SHARED_BYTES else 1
     plan = (_remembered_plan if checks.is_plain(given) else _plan)(
@@ -72,7 +73,7 @@ def _plan(
         )
     if itemsize > 8:
         raise TypeError(f"d_out must have elements of at most 8 bytes; got {itemsize}")
-    block = checks.integer("block", block, 1, checks.MAX_CHANNELS)
+    block = integer("block", block, 1, checks.MAX_CHANNELS)
     if not checks.is_sequence(pads) or len(pads) != 2:
         raise ValueError(f"pads must be ((top, bottom), (left, right)); got {pads!r}")
     top, bottom = checks.pair("pads[0]", pads[0])

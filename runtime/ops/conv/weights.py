@@ -8,8 +8,7 @@ import numpy as np
 from jitgen.kernels.conv import packing
 from jitgen.kernels.conv.config import Path, Shape
 from jitgen.runtime.machine import arrays, cache, threads
-from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.conv import checks
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 
 _SHARED_WEIGHTS = 2**16  # the least that are worth a thread
 
@@ -25,7 +24,7 @@ def pack(weight: Array, shape: Shape, packed: Array) -> None:
     if layer.path is Path.SPREAD:
         weight = weight.reshape(*weight.shape[:2], -1).swapaxes(1, 2)
     if tiling.path is Path.CHANNELS:
-        weight = np.ascontiguousarray(weight, checks.numpy_dtype(layer.weights))
+        weight = np.ascontiguousarray(weight, NUMPY_TYPES[layer.weights])
     elif tiling.packed.is_float:
         weight = np.ascontiguousarray(weight, np.float32)
     else:  # 16 bits, with zeros above them

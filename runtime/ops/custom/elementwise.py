@@ -16,7 +16,7 @@ from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
-from jitgen.runtime.ops.conv.checks import integer, real_array
+from jitgen.runtime.ops.checks import integer, real_array
 from jitgen.runtime.ops.custom.definition import Definition
 
 # For each lane type, the element types that its loads and stores convert.

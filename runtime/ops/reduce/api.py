@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jitgen.post_ops import accumulates
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import target
-from jitgen.runtime.ops.conv.checks import as_float
+from jitgen.runtime.ops.checks import as_float
 from jitgen.runtime.ops.post_ops import PostOp, check
 from jitgen.runtime.ops.reduce.arguments import (
     as_array,

@@ -12,6 +12,7 @@ from jitgen.dtypes import BF16, F32, DType
 from jitgen.kernels.rnn.forward import ForwardConfig
 from jitgen.runtime.machine import arrays, dispatch
 from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import backprop, inputs, sweep
 from jitgen.runtime.ops.rnn.inputs import Layout, States
 from jitgen.runtime.ops.rnn.rows import RowOrder
@@ -47,7 +48,7 @@ def forward(
 
     `h_n` has y's float type, unless `exact_states` asks for the float32 that the kernels carry.
     """
-    spec, x = weights.spec, inputs.real_array("x", x)
+    spec, x = weights.spec, real_array("x", x)
     layout, (source, target) = inputs.layout_of(spec, x), inputs.sequence_types(spec, x.dtype)
     order = RowOrder(layout.steps, layout.rows, inputs.checked_lengths(layout, lengths))
     states = [order.sort(state) for state in inputs.fresh_states("hx", spec, layout, hx)]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitgen.dtypes import BF16, F32, DType
+from jitgen.dtypes import F32, DType
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
 
 States = ArrayLike | Sequence[ArrayLike | None] | None
@@ -42,18 +43,6 @@ class Layout(NamedTuple):
         """`h`, or `(h, c)`."""
         shaped = [(s if self.batched else s[:, 0]).astype(dtype, copy=False) for s in states]
         return tuple(shaped) if len(shaped) > 1 else shaped[0]
-
-
-def real_array(name: str, value: Any) -> Array:
-    if arrays.is_masked(value):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if array.dtype.kind not in "fiub" and array.dtype.name != BF16.numpy_name:
-        raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
-    return array
 
 
 def dense_rows(array: Array, dtype: DType) -> Array:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen.dtypes import S8, U8
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.conv.checks import as_float
+from jitgen.runtime.ops.checks import as_float
 from jitgen.runtime.ops.rnn import core, pullback, quantize, state_dict
 from jitgen.runtime.ops.rnn.inputs import States
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts

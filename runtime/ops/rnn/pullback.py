@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.inputs import States
 from jitgen.runtime.ops.rnn.weights import Weights
@@ -49,7 +50,7 @@ def vjp(
     attention: ArrayLike | None,
     recompute: bool,
 ) -> tuple[tuple[Array, Any], Pullback]:
-    spec, x = weights.spec, inputs.real_array("x", x)
+    spec, x = weights.spec, real_array("x", x)
     core.check_trainable(spec)
     layout = inputs.layout_of(spec, x)
     lengths = inputs.checked_lengths(layout, lengths)

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from jitgen.dtypes import F32, S8, DType
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
 from jitgen.runtime.ops.rnn.weights import Weights
@@ -89,7 +90,7 @@ def observed_ranges(
     attention: ArrayLike | None,
 ) -> dict[str, Range]:
     """Run the float stack a sweep at a time, and note the range of each product's operand."""
-    spec, x = weights.spec, inputs.real_array("calibration_input", x)
+    spec, x = weights.spec, real_array("calibration_input", x)
     layout = inputs.layout_of(spec, x, "calibration_input")
     lengths = inputs.checked_lengths(layout, lengths)
     states = inputs.fresh_states("hx", spec, layout, hx)

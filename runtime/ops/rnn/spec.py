@@ -9,7 +9,7 @@ import numpy as np
 from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
 from jitgen.kernels.rnn.cell import Cell, remembered
 from jitgen.runtime.machine import arrays
-from jitgen.runtime.ops.conv.checks import as_float, integer
+from jitgen.runtime.ops.checks import as_float, integer
 
 MAX_WIDTH = 2**16  # keeps every offset within a panel in an instruction's 32 bits
 MAX_LAYERS = 1024

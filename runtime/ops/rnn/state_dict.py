@@ -9,7 +9,8 @@ import numpy as np
 
 from jitgen.dtypes import BF16, S8, U8
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.rnn import inputs, quantize
+from jitgen.runtime.ops.checks import real_array
+from jitgen.runtime.ops.rnn import quantize
 from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
 from jitgen.runtime.ops.rnn.weights import Weights
 
@@ -67,4 +68,4 @@ def _as_array(name: str, value: Any) -> Array:
         value = (value.float() if value.is_floating_point() else value).numpy()
     if isinstance(value, np.ndarray) and value.dtype == np.dtype("V2"):  # bfloat16 in an .npz
         value = value.view(NUMPY_TYPES[BF16])
-    return inputs.real_array(name, value)
+    return real_array(name, value)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitgen.runtime.machine.arrays import Array, address
-from jitgen.runtime.ops.conv.checks import integer
+from jitgen.runtime.ops.checks import integer, real_array
 from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts
 
@@ -30,7 +30,7 @@ class Stream:
 
     def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
         """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
-        frame = x if type(x) is np.ndarray else inputs.real_array("x", x)
+        frame = x if type(x) is np.ndarray else real_array("x", x)
         if frame.shape != self._frame_shape and (1, *frame.shape) != self._frame_shape:
             raise ValueError(f"x must have shape {self._frame_shape}; got {frame.shape}")
         shortcuts, states = self._current(), self._states
@@ -39,7 +39,7 @@ class Stream:
             return shortcut.advance(frame, address(states[0]), address(states[-1]))
         layout = self._layout
         if attention is not None:
-            attention = inputs.real_array("attention", attention)
+            attention = real_array("attention", attention)
             attention = inputs.shaped("attention", attention.reshape(-1), (layout.rows,))
             attention = attention.reshape(layout.shape())
         sequence = frame.reshape(layout.shape(frame.shape[-1]))
