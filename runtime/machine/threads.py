@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -83,12 +83,35 @@ def run_in_rounds(function: Function, tasks: Sequence[bytes], together: int) -> 
         run(function, tasks[first : first + together])
 
 
-def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
-    pool, task_bytes = _pools[0] if _pools else _first_pool(), workers.CLAIM_BYTES + len(tasks[0])
+def repeatable(function: Function, tasks: Sequence[bytes]) -> Callable[[], None]:
+    """`run` with all its preparation done, for as long as `usable()` stays the same."""
+    threads = min(len(tasks), usable())
+    if threads <= 1:
+        return partial(function.run, tasks[0]) if len(tasks) == 1 else partial(run, function, tasks)
+    pool = _first_pool()
+    job = _job(pool, function, tasks, threads)
+
+    def again() -> None:
+        if tracing.observers or hosts.get() or pool not in _pools or pool.lock.locked():
+            run(function, tasks)
+        else:
+            with pool.lock:
+                pool.run(bytearray(job), threads)
+
+    return again
+
+
+def _job(pool: Pool, function: Function, tasks: Sequence[bytes], threads: int) -> bytes:
+    task_bytes = workers.CLAIM_BYTES + len(tasks[0])
     header = _pack_job(
         function.address, len(tasks), task_bytes, threads, pool.mailboxes, YIELD_FUNCTION, 0
     )
-    job = bytearray(_UNCLAIMED.join((header, *tasks)))
+    return _UNCLAIMED.join((header, *tasks))
+
+
+def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
+    pool = _pools[0] if _pools else _first_pool()
+    job = bytearray(_job(pool, function, tasks, threads))
     if (borrowed := hosts.get()) and borrowed.run:
         borrowed.run(job, threads)
     elif pool.lock.locked():  # another caller has the workers, so the cores are busy anyway

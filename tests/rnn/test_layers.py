@@ -148,6 +148,25 @@ def test_stream_equals_the_sequence(kind, options, isa):
     assert (again[0] != outputs[0, 0]).any()
 
 
+def test_a_stream_follows_its_state_its_layer_and_the_thread_count(two_threads):
+    layer, x = GRU(256, 256, 2), random(6, 1, 256)
+    y, step = layer(x)[0], layer.stream()
+    found = [step(x[0]), step(x[1])]
+    for twin in copy.copy(step), copy.deepcopy(step), pickle.loads(pickle.dumps(step)):
+        np.testing.assert_array_equal(twin(x[2]), y[2])
+    saved = step.state
+    step(x[5])
+    step.state = saved
+    found += [step(x[2].tolist()), step(x[3])]
+    jitgen.set_num_threads(1)
+    with jitgen.trace() as kernels:
+        found += [step(x[4]), step(x[5])]
+    assert len(kernels) == 4
+    np.testing.assert_array_equal(found, y)
+    filled(layer, 0)
+    np.testing.assert_array_equal(step.state[-1] / 2, step(x[0]))
+
+
 def test_stream_takes_lone_frames_attention_and_new_weights():
     layer, x, attention = AUGRU(2, 3), random(4, 2), np.abs(random(4))
     step = layer.stream()

@@ -5,6 +5,7 @@ A frame takes the kernel a few microseconds, so the general path's checks would 
 
 import math
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -125,6 +126,34 @@ class Shortcut:
         sizes = {name: math.prod(shape) * _FLOAT32.itemsize for name, shape in shapes}
         sizes["scratch"] = self._scratch_bytes
         return function, [head + tail for tail in tails], sizes, len(board)
+
+    def bound(self, frame: Array, states: list[Array]) -> Callable[[Array], Array]:
+        """`advance` for one stream. It copies frames in and out, so that no argument changes.
+
+        This shortcut must be the one for `frame`, which becomes the stream's own.
+        """
+        scratch = arrays.aligned_empty(self._scratch_bytes, np.uint8)
+        sequences = [frame, *(arrays.empty(self._y_shape, _FLOAT32) for _ in self._layers)]
+        runs = []
+        for index, (function, tails, h_offset, c_offset, board) in enumerate(self._layers):
+            head = _pack_head(
+                address(sequences[index]), *(self._y_strides if index else self._x_strides),
+                address(sequences[index + 1]), *self._y_strides,
+                address(states[0]) + h_offset, address(states[-1]) + c_offset, address(scratch),
+            )  # fmt: skip
+            run = threads.repeatable(function, [head + tail for tail in tails])
+            runs.append((run, board, scratch.data[: len(board)]))
+        y = sequences[-1]
+
+        def advance(x: Array, _owners: object = (self, states, sequences)) -> Array:
+            frame[...] = x
+            for run, clean_board, board in runs:
+                if clean_board:
+                    board[:] = clean_board
+                run()
+            return y.copy()
+
+        return advance
 
     def advance(self, x: Array, h: int, c: int) -> Array:
         """Update the states at these addresses, and return y."""

@@ -6,10 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitgen.runtime.machine.arrays import Array, address
+from jitgen.dtypes import F32
+from jitgen.runtime.machine import arrays
+from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.dispatch import target
+from jitgen.runtime.machine.threads import chosen
 from jitgen.runtime.ops.checks import integer, real_array
 from jitgen.runtime.ops.rnn import core, inputs
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts
+
+# The kind of call seen last, and a function that repeats it.
+_NOT_READY: tuple[object, Any] = None, None
 
 
 class Stream:
@@ -27,16 +34,28 @@ class Stream:
         self._layout = inputs.Layout(1, rows, batched=True, batch_first=spec.batch_first)
         self._frame_shape = rows, spec.cell.inputs
         self._states = inputs.fresh_states("state", spec, self._layout, None)
+        self._ready = _NOT_READY
 
     def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
         """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
-        frame = x if type(x) is np.ndarray else real_array("x", x)
-        if frame.shape != self._frame_shape and (1, *frame.shape) != self._frame_shape:
+        if type(x) is np.ndarray and attention is None:
+            situation, advance = self._ready
+            if situation == (x.shape, x.dtype, self._current(), target(), chosen()):
+                y: Array = advance(x)
+                return y
+        frame = real_array("x", x)
+        if self._frame_shape not in (frame.shape, (1, *frame.shape)):
             raise ValueError(f"x must have shape {self._frame_shape}; got {frame.shape}")
         shortcuts, states = self._current(), self._states
-        shortcut = shortcuts.find(frame, True) if attention is None else None
-        if shortcut is not None:
-            return shortcut.advance(frame, address(states[0]), address(states[-1]))
+        if (
+            attention is None
+            and inputs.sequence_types(shortcuts.weights.spec, frame.dtype)[0] == F32
+        ):
+            own = arrays.empty(frame.shape, np.float32)
+            if shortcut := shortcuts.find(own, as_frame=True):
+                advance = shortcut.bound(own, states)
+                self._ready = (frame.shape, frame.dtype, shortcuts, target(), chosen()), advance
+                return advance(frame)
         layout = self._layout
         if attention is not None:
             attention = real_array("attention", attention)
@@ -45,7 +64,7 @@ class Stream:
         sequence = frame.reshape(layout.shape(frame.shape[-1]))
         hx = states if len(states) > 1 else states[0]
         y, final = core.forward(shortcuts.weights, sequence, hx, None, attention, exact_states=True)
-        self._states = list(final) if len(states) > 1 else [final]
+        self._hold(list(final) if len(states) > 1 else [final])
         return y.reshape(*frame.shape[:-1], y.shape[-1])
 
     @property
@@ -55,7 +74,15 @@ class Stream:
 
     @state.setter
     def state(self, value: inputs.States) -> None:
-        self._states = inputs.fresh_states("state", self._spec, self._layout, value)
+        self._hold(inputs.fresh_states("state", self._spec, self._layout, value))
+
+    def _hold(self, states: list[Array]) -> None:
+        for own, state in zip(self._states, states, strict=True):
+            own[...] = state  # in place, as a bound shortcut has its address
+
+    def __getstate__(self) -> dict[str, Any]:
+        states = [state.copy() for state in self._states]
+        return vars(self) | {"_states": states, "_ready": _NOT_READY}
 
     def reset(self, rows: Any = None) -> None:
         """Zero the state of all rows, or of those that an index, a list or a mask picks."""
