@@ -134,3 +134,8 @@ def test_a_bad_setting_gets_one_line(variable, value, valid):
     (message,) = result.stderr.splitlines()
     assert (result.returncode, result.stdout) == (2, "")
     assert variable in message and valid in message and value in message
+
+
+def test_a_bare_memory_error_is_put_in_words(run, monkeypatch):
+    monkeypatch.setattr(demo, "run", lambda _: bytearray(2**62))
+    assert run("demo") == (2, "", "jitgen demo: out of memory\n")
