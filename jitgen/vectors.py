@@ -288,15 +288,6 @@ class Vectors:
             result = (lanes & chosen) | self.op("ANDNPS", lanes, other)
         return result
 
-    def mask_bits(self, mask: Mask) -> Int:
-        """An integer that is zero unless some lane is true. For 4- and 8-byte lanes."""
-        bits = self.asm.integer()
-        if self.isa.avx512:
-            self.asm.KMOVQ(bits, mask)
-        else:
-            self.asm.simd("MOVMSKPS" if self.dtype.size == 4 else "MOVMSKPD", bits.low(4), mask)
-        return bits
-
     def integers(self) -> Vectors:
         """The signed integer lanes of the same size as these floats."""
         return self.of(S32 if self.dtype.size == 4 else S64)

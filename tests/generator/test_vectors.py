@@ -154,16 +154,6 @@ def test_a_mask_is_no_python_condition(isa):
         bool(v.zeros() < 1)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=repr)
-def test_mask_bits_name_the_true_lanes(isa, dtype):
-    for v in every_width(dtype):
-        v.asm.MOV(v.asm.args.b.at(), v.mask_bits(v.load(v.asm.args.a.at()) > 0))
-        run, bits = finish(v.asm), np.zeros(1, np.int64)
-        for lane in range(v.lanes + 1):
-            run((np.arange(v.lanes) == lane).astype(numpy_type(dtype)), bits)
-            assert bits[0] == (1 << lane) % (1 << v.lanes)
-
-
 @pytest.mark.parametrize("dtype", LANE_TYPES, ids=repr)
 def test_fold_takes_each_lane_once(isa, dtype, guard):
     for v in every_width(dtype):
