@@ -3,7 +3,6 @@
 import itertools
 import signal
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -82,19 +81,17 @@ def test_scratch_is_large_enough_though_a_finalizer_returns_some_meanwhile(monke
 
 
 @pytest.mark.parametrize("name", LONG_CALLS)
-def test_a_long_call_ends_soon_after_ctrl_c(name):
-    """Time is the caller's CPU time, which a busy machine does not stretch."""
+def test_ctrl_c_ends_a_long_call_between_its_pieces(name):
+    """A call in one piece would finish instead. `jitgen bench server` measures the delay."""
     jitgen.set_num_threads(2)
-    call, delays = LONG_CALLS[name](), []
+    call = LONG_CALLS[name]()
 
     def interrupt_once_running(*_):
-        if kernels and "pack" not in kernels[-1].name:
-            delays.append(time.thread_time() - ticks[-1])
+        if kernels and "pack" not in kernels[-1].name and kernels.count(kernels[-1]) > 1:
             signal.setitimer(signal.ITIMER_PROF, 0)
             raise KeyboardInterrupt
-        ticks.append(time.thread_time())
 
-    previous, ticks = signal.signal(signal.SIGPROF, interrupt_once_running), [time.thread_time()]
+    previous = signal.signal(signal.SIGPROF, interrupt_once_running)
     try:
         with jitgen.trace() as kernels, pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_PROF, 0.02, 0.02)
@@ -102,7 +99,6 @@ def test_a_long_call_ends_soon_after_ctrl_c(name):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
-    assert delays[0] < 3
     assert jitgen.sum(np.ones(2**20)) == 2**20
 
 
