@@ -27,6 +27,20 @@ def real_array(name: str, value: object) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+def writable(out: object) -> Array:
+    if not isinstance(out, np.ndarray) or is_masked(out):
+        raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array")
+    return out
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, (int, np.integer, np.bool)):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
 def integer(name: str, value: Any, lowest: int, highest: int = LARGEST) -> int:
     if type(value) is int and lowest <= value <= highest:
         return value

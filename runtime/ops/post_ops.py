@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,14 +18,22 @@ MAX_POST_OPS = 32
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+class _PostOp:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A public name and its arguments, so that a pickle outlives changes to the internals."""
+        return type(self), tuple([value for name, value in vars(self).items() if name != "_step"])
+
+
 @dataclass(frozen=True)
-class Eltwise:
+class Eltwise(_PostOp):
     """Apply a function to each result.
 
     `relu` (negative slope `alpha=0`), `linear` (`alpha * x + beta`, by default 1 and 0), `clip`
     (to `alpha` and `beta`, by default unbounded) and `swish` (`x * sigmoid(alpha * x)`, `alpha=1`)
     take numbers. `sigmoid`, `tanh`, `exp`, `log`, `sqrt`, `square`, `abs` and `gelu` take none.
     """
+
+    __module__ = "jitgen"
 
     name: str
     alpha: float | None = None
@@ -46,11 +54,13 @@ class Eltwise:
 
 
 @dataclass(frozen=True, eq=False)
-class Binary:
+class Binary(_PostOp):
     """`result <name> operand`, for `add`, `sub`, `mul`, `div`, `min` or `max`.
 
     The operand is read at each call, as float32, and broadcast to the result by NumPy's rules.
     """
+
+    __module__ = "jitgen"
 
     name: str
     operand: ArrayLike
@@ -62,8 +72,10 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Accumulate:
+class Accumulate(_PostOp):
     """Add `scale` times what `out` held before the call."""
+
+    __module__ = "jitgen"
 
     scale: float = 1.0
 

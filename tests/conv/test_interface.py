@@ -75,6 +75,7 @@ def test_pickles_and_copies_hold_only_the_arguments():
     unused = pickle.dumps(layer)
     expected = layer(X)
     assert pickle.dumps(layer) == unused
+    assert b"jitgen." not in unused  # no private module
     for twin in pickle.loads(unused), copy.deepcopy(layer), copy.copy(layer):
         np.testing.assert_array_equal(twin(X), expected, strict=True)
     with pytest.raises(ValueError, match="saved in format 2"):

@@ -10,7 +10,7 @@ from jitgen.kernels.conv.config import Layer, Shape, Tiling
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops import post_ops as post
-from jitgen.runtime.ops.checks import integer, real_array
+from jitgen.runtime.ops.checks import flag, integer, real_array
 from jitgen.runtime.ops.conv import checks, core, geometry, weights
 from jitgen.runtime.ops.conv.core import Parameters, Spec
 from jitgen.runtime.ops.post_ops import PostOp
@@ -55,6 +55,8 @@ def conv_transpose(
 
 class ConvTranspose:
     """`conv_transpose` with its weights copied, and packed once for each ISA that it meets."""
+
+    __module__ = "jitgen"  # so that a pickle names nothing private
 
     def __init__(
         self,
@@ -232,8 +234,6 @@ def _describe(
             f"weight may have at most {checks.MAX_CHANNELS} input or output channels; got shape "
             f"{weight.shape} in {groups} groups"
         )
-    if not isinstance(channels_last, (bool, np.bool_)):
-        raise TypeError(f"channels_last must be True or False; got {channels_last!r}")
     chain, operands = post.check(post_ops, has_out=True)
     biases = np.zeros(channels, np.float32) if bias is None else _by_channel("bias", bias, channels)
     if scale is not None and not real_array("scale", scale).ndim:
@@ -246,7 +246,7 @@ def _describe(
         weight.dtype,
         groups,
         options,
-        bool(channels_last),
+        flag("channels_last", channels_last),
         biased=bias is not None,
         scaled=scale is not None,
         out_dtype=None if out_dtype is None else checks.result_type("out_dtype", out_dtype),

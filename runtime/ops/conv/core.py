@@ -14,6 +14,7 @@ from jitgen.post_ops import Chain, accumulates
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops import post_ops
+from jitgen.runtime.ops.checks import writable
 from jitgen.runtime.ops.conv import checks, planning
 from jitgen.runtime.ops.conv.geometry import Dimension, Options
 from jitgen.runtime.ops.conv.paths import with_best_path
@@ -67,7 +68,7 @@ def run(spec: Spec, parameters: Parameters, packer: Packer, x: Array, out: Any) 
         )
     if out is None and accumulates(spec.chain):
         raise ValueError("post_ops has an Accumulate, which adds to out; pass out=")
-    out_dtype = None if out is None else _writable(out).dtype
+    out_dtype = None if out is None else writable(out).dtype
     source, source_last = _in_either_layout(x, rank, spec.channels_last)
     operands = [_along_last_axis(operand) for operand in parameters.operands]
     varies = tuple([operand.ndim > 0 and operand.shape[-1] > 1 for operand in operands])
@@ -204,14 +205,6 @@ def _check_sums_fit(layer: Layer, dimensions: Sequence[Dimension]) -> None:
             f"weight gives each output {products} int8 products, and int32 is sure to hold only "
             f"{most}; use float weights"
         )
-
-
-def _writable(out: object) -> Array:
-    if not isinstance(out, np.ndarray) or arrays.is_masked(out):
-        raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only; pass a writable array")
-    return out
 
 
 def _in_either_layout(x: Array, rank: int, channels_last: bool) -> tuple[Array, bool]:
