@@ -1,6 +1,7 @@
 """Layers as users call them: layouts, odd input, weights, streams, pullbacks and threads."""
 
 import copy
+import inspect
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -348,3 +349,11 @@ def test_bad_arguments_are_named_before_any_kernel_runs(act, error, message):
     with jitgen.trace() as kernels, pytest.raises(error, match=message):
         act()
     assert not any("forward" in kernel.name for kernel in kernels)
+
+
+@pytest.mark.parametrize("kind", [RNN, LSTM, GRU, AUGRU])
+def test_the_signature_has_every_argument_with_its_default(kind):
+    bound, layer = inspect.signature(kind).bind(3, 5), kind(3, 5)
+    bound.apply_defaults()
+    assert bound.arguments == layer.__getstate__()["arguments"] | {"rng": None}
+    assert "lengths" in inspect.signature(layer).parameters

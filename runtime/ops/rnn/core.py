@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from jitgen.dtypes import BF16, F32, DType
 from jitgen.kernels.rnn.forward import ForwardConfig
 from jitgen.runtime.machine import arrays, dispatch
-from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import backprop, inputs, sweep
 from jitgen.runtime.ops.rnn.inputs import Layout, States
 from jitgen.runtime.ops.rnn.rows import RowOrder
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
+from jitgen.runtime.ops.rnn.spec import Spec
 from jitgen.runtime.ops.rnn.weights import Weights
 
 

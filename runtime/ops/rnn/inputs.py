@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from jitgen.dtypes import F32, DType
 from jitgen.runtime.machine import arrays
-from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.checks import real_array
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
+from jitgen.runtime.ops.checks import real_array, writable
+from jitgen.runtime.ops.rnn.spec import Spec
 
 States = ArrayLike | Sequence[ArrayLike | None] | None
 
@@ -132,10 +132,7 @@ def checked_attention(spec: Spec, layout: Layout, attention: ArrayLike | None) -
 
 
 def checked_out(out: object, shape: tuple[int, ...], dtype: DType) -> Array:
-    if not isinstance(out, np.ndarray) or arrays.is_masked(out):
-        raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
-    if out.dtype != NUMPY_TYPES[dtype]:
-        raise TypeError(f"out must have dtype {dtype.numpy_name}; got {out.dtype}")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only; it must be writable")
-    return shaped("out", out, shape)
+    array = writable(out)
+    if array.dtype != NUMPY_TYPES[dtype]:
+        raise TypeError(f"out must have dtype {dtype.numpy_name}; got {array.dtype}")
+    return shaped("out", array, shape)

@@ -1,6 +1,8 @@
 """Recurrent layers, with torch.nn's argument names, parameter names and initialisation."""
 
 import copy
+import functools
+import inspect
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -9,12 +11,12 @@ from numpy.random import default_rng
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen.dtypes import S8, U8
-from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.checks import as_float
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
+from jitgen.runtime.ops.checks import as_float, flag
 from jitgen.runtime.ops.rnn import core, pullback, quantize, state_dict
 from jitgen.runtime.ops.rnn.inputs import States
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, flag, make_spec, type_named
+from jitgen.runtime.ops.rnn.spec import Spec, make_spec, type_named
 from jitgen.runtime.ops.rnn.state_dict import StateDict
 from jitgen.runtime.ops.rnn.stream import Stream
 from jitgen.runtime.ops.rnn.weights import Weights
@@ -65,6 +67,25 @@ class _Layer:
         )
         # One attribute holds the parameters and all that is derived from them, so none goes stale.
         self._shortcuts = Shortcuts(_initial_weights(spec, _generator(rng)))
+
+    def __init_subclass__(cls) -> None:
+        """Have `help` and `inspect.signature` show a cell's options, not `**cell_options`."""
+        super().__init_subclass__()
+        if "_OWN_OPTIONS" not in vars(cls):
+            return
+        shared = inspect.signature(_Layer.__init__)
+        own = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in cls._OWN_OPTIONS.items()
+        ]
+
+        @functools.wraps(_Layer.__init__)
+        def initialise(self: _Layer, *args: Any, **kwargs: Any) -> None:
+            _Layer.__init__(self, *args, **kwargs)
+
+        parameters = [*shared.parameters.values()][:-1] + own
+        vars(initialise)["__signature__"] = shared.replace(parameters=parameters)
+        cls.__init__ = initialise  # type: ignore[method-assign]
 
     def __call__(
         self,

@@ -14,13 +14,12 @@ from jitgen.dtypes import F32
 from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
 from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import arrays, dispatch, threads
-from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
 from jitgen.runtime.machine.tracing import observers
 from jitgen.runtime.ops.rnn import inputs, sweep
 from jitgen.runtime.ops.rnn.rows import RowOrder
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES
 from jitgen.runtime.ops.rnn.weights import Weights
 
 _FLOAT32 = NUMPY_TYPES[F32]

@@ -9,12 +9,10 @@ import numpy as np
 from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
 from jitgen.kernels.rnn.cell import Cell, remembered
 from jitgen.runtime.machine import arrays
-from jitgen.runtime.ops.checks import as_float, integer
+from jitgen.runtime.ops.checks import as_float, flag, integer
 
 MAX_WIDTH = 2**16  # keeps every offset within a panel in an instruction's 32 bits
 MAX_LAYERS = 1024
-
-NUMPY_TYPES = arrays.NUMPY_TYPES
 
 
 class Spec(NamedTuple):
@@ -135,12 +133,6 @@ def make_spec(
         flag("mix_directions", mix_directions),
         U8 if cell.weights == S8 else None,
     )
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, int | np.integer | np.bool):
-        raise TypeError(f"{name} must be True or False; got {value!r}")
-    return bool(value)
 
 
 def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:

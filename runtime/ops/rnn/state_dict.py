@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jitgen.dtypes import BF16, S8, U8
-from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import quantize
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec
+from jitgen.runtime.ops.rnn.spec import Spec
 from jitgen.runtime.ops.rnn.weights import Weights
 
 StateDict = Mapping[str, Any] | str | os.PathLike[str]

@@ -12,9 +12,9 @@ from jitgen.kernels.matrix import Matrix, round_up
 from jitgen.kernels.rnn.cell import Product
 from jitgen.kernels.rnn.forward import ProductEntry
 from jitgen.runtime.machine import arrays, cache, threads
-from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
-from jitgen.runtime.ops.rnn.spec import NUMPY_TYPES, Spec, suffix
+from jitgen.runtime.ops.rnn.spec import Spec, suffix
 
 _THREADED_PACK_BYTES = 2**18
 # Packing costs about as much as it saves on this many rows' products,
