@@ -1,5 +1,7 @@
 """jitgen's reductions for Dask arrays: each chunk is reduced by a kernel, in Dask's own tree."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any

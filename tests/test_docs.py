@@ -1,6 +1,7 @@
 """The code in the README and the manual runs as printed."""
 
 import os
+import pydoc
 import re
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jitgen
 from jitgen import __main__ as command
 from tests.processes import ROOT
 
@@ -72,3 +74,10 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", jitgen.__all__)
+def test_a_public_name_is_listed_and_has_readable_help(name):
+    assert re.search(rf"`{name}\b", (ROOT / "docs/api.md").read_text())
+    assert getattr(jitgen, name).__doc__
+    assert "numpy._typing" not in pydoc.render_doc(getattr(jitgen, name))

@@ -1,5 +1,7 @@
 """The public post-ops, and the checks that every operator makes on a chain of them."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from collections.abc import Collection, Sequence

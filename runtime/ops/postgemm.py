@@ -1,5 +1,7 @@
 """`gru_lbr_bwd_postgemm`: the element-wise part of a GRU's backward step."""
 
+from __future__ import annotations
+
 from itertools import accumulate
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """`conv_transpose`, `ConvTranspose` and `conv_backward_data`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The trans kernel, called directly."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple

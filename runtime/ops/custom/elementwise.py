@@ -1,5 +1,7 @@
 """`elementwise`: a NumPy function from one vector body."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,5 +1,7 @@
 """The public reductions, with NumPy's arguments."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Sequence
 from typing import Any, SupportsIndex

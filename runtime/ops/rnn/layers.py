@@ -1,5 +1,7 @@
 """Recurrent layers, with torch.nn's argument names, parameter names and initialisation."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import inspect

@@ -1,5 +1,7 @@
 """A forward pass that remembers what its gradients need."""
 
+from __future__ import annotations
+
 import weakref
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Running a layer one frame at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
