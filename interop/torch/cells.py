@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from jitgen.interop.torch import frames, recurrent
@@ -23,7 +24,9 @@ class _Cell(Accelerated, nn.RNNCellBase):
             recurrent.check_states(stack, states, rows)
             x, *initial = [t[None] if rows else t[None, None] for t in (input, *states)]
             results = recurrent.run(stack, Call(x, initial, parameters), names, self._packed)
-            finals = [final.view(*rows, stack.hidden_size) for final in results[1:]]
+            # Autograd must not see a view, which would refuse `detach_()`.
+            shape = *rows, stack.hidden_size
+            finals = [torch.ops.aten._unsafe_view(final, shape) for final in results[1:]]
         return (finals[0], finals[1]) if stack.kind == "lstm" else finals[0]
 
     def _stack(self) -> Stack:

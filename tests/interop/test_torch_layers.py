@@ -65,6 +65,15 @@ def test_cells(name, options, rows):
     assert_same_passes(cell, exact, x, random_states(exact, x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["RNNCell", "GRUCell", "LSTMCell", "LSTM"])
+def test_states_can_be_detached_in_place(name, dtype):
+    shape = (2, INPUTS) if "Cell" in name else (3, 2, INPUTS)
+    module = getattr(jt, name)(INPUTS, UNITS, dtype=dtype)
+    for state in flat(module(torch.randn(shape, dtype=dtype))):
+        assert state.requires_grad and not state.detach_().requires_grad
+
+
 @pytest.mark.parametrize("rows", [30, 150])
 def test_a_wide_cell_on_several_threads(rows):
     cell, exact = pair("GRUCell", 99, 130)
