@@ -22,6 +22,8 @@ def real_array(name: str, value: object) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    except (TypeError, RuntimeError) as error:  # a tensor that needs gradients, or is on a GPU
+        raise TypeError(f"{name} cannot be read as a NumPy array: {error}") from None
     if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

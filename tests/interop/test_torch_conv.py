@@ -116,3 +116,9 @@ def test_bad_calls():
         module(x.to("meta"))
     with pytest.raises(ValueError, match="4 channels and 1 spatial"):
         module(x[:, :3])
+
+
+def test_the_numpy_functions_name_a_tensor_that_they_cannot_read():
+    module, _, x = modules(*CASES[0])
+    with pytest.raises(TypeError, match=r"weight cannot be read .*detach\(\)"):
+        jitgen.conv_transpose(x, module.weight)
