@@ -25,7 +25,7 @@ class _Cell(Accelerated, nn.RNNCellBase):
             x, *initial = [t[None] if rows else t[None, None] for t in (input, *states)]
             results = recurrent.run(stack, Call(x, initial, parameters), names, self._packed)
             # Autograd must not see a view, which would refuse `detach_()`.
-            shape = *rows, stack.hidden_size
+            shape = (-1, stack.hidden_size) if rows else (stack.hidden_size,)
             finals = [torch.ops.aten._unsafe_view(final, shape) for final in results[1:]]
         return (finals[0], finals[1]) if stack.kind == "lstm" else finals[0]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from jitgen.interop.torch import stack as passes
 from jitgen.interop.torch.stack import Call, Stack
@@ -19,6 +20,9 @@ def run(stack: Stack, call: Call) -> list[Tensor]:
     training = need_gradients(tensors)
     if not are_plain(tensors):
         states, parameters = list(call.states), list(call.parameters)
+        if not torch.compiler.is_compiling() and torch._C._get_tracing_state():
+            # A trace serves every grad mode, and is checked against a second made under no_grad.
+            training |= any(p.requires_grad or not isinstance(p, Parameter) for p in parameters)
         results: list[Tensor] = rnn(
             call.input, states, parameters, call.attention, call.batch_sizes, training, *stack
         )

@@ -163,6 +163,12 @@ def backward(
     input_gradient: bool,
 ) -> list[Tensor]:
     """Float32 gradients of the input (empty if unwanted), states, parameters and attention."""
+    core.check_trainable(spec_of(stack, parameters[0].dtype))
+    if d_output.numel() and not workspace.numel():
+        raise RuntimeError(
+            "this recurrent layer was exported or traced without gradients, so it kept nothing for "
+            "a backward pass; record it again with gradients enabled and parameters that need them"
+        )
     padding = _Padding(d_output.shape, batch_sizes)
     gradients = core.backward(
         weights_of(stack, parameters),

@@ -130,3 +130,21 @@ def test_export_and_tracing_record_the_operators():
     assert_close(exported.module()(other), exact(other.double()))
     with torch.no_grad():
         assert_close(torch.jit.trace(model, x)(other), exact(other.double()))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize(("name", "leading"), [("GRU", (4,)), ("LSTMCell", ())])
+def test_a_trace_from_either_grad_mode_trains_on_another_batch(name, leading, gradients):
+    module, exact = pair(name, 3, 5)
+    with torch.set_grad_enabled(gradients):
+        traced = torch.jit.trace(module, torch.randn(*leading, 2, 3))
+    assert_same_passes(traced, exact, torch.randn(*leading, 7, 3))
+
+
+def test_an_export_without_gradients_explains_why_it_cannot_train():
+    x = torch.randn(4, 2, 3)
+    with torch.no_grad():
+        exported = torch.export.export(jt.GRU(3, 5), (x,)).module()
+    with pytest.raises(RuntimeError, match="exported or traced without gradients"):
+        exported(x)[0].sum().backward()
