@@ -79,7 +79,7 @@ def backward_schedule(cell: Cell, isa: Isa, steps: int, rows: int, threads: int)
     if light and rows >= _FEW_ROWS:
         groups += groups % 2
     group_rows = -(-rows // groups)
-    chunk_steps = max(1, _GRADIENT_SLOTS * (1 if light else 2) // group_rows)
+    chunk_steps = max(1, _GRADIENT_SLOTS // group_rows)
     chunk_slots = min(steps, chunk_steps) * group_rows
     threads = _worthwhile(threads, 2 * steps * _step_cost(cell, rows))
     at_once = min(threads, groups, MOST_PARTIALS) if light else 1
