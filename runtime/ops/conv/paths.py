@@ -11,6 +11,8 @@ from jitgen.runtime.ops.conv.geometry import Dimension
 _FEWEST_DEPTHWISE = 4
 # A planar tile of one, two, or more channels waits this much for its unaligned loads.
 _PLANAR_SLOWDOWN = (3.0, 1.8, 1.3)
+_SPREAD_SLOWDOWN = 1.15  # its products go through the L2 cache
+_ONE_WIDE_VECTOR = 1.4  # a tile of one 64-byte vector waits for its broadcasts
 
 
 def with_best_path(layer: Layer, dimensions: Sequence[Dimension], isa: Isa) -> Layer:
@@ -22,15 +24,16 @@ def with_best_path(layer: Layer, dimensions: Sequence[Dimension], isa: Isa) -> L
     lanes, steps = format.lanes, -(-depth // format.group) * format.left_bytes // 4
     taps, phases = math.prod(d.taps for d in dimensions), math.prod(d.stride for d in dimensions)
     vectors, slowdown = -(-columns // lanes), _PLANAR_SLOWDOWN[min(columns, 3) - 1]
+    step_cost = max(vectors + 0.15, _ONE_WIDE_VECTOR * isa.avx512)
     costs = {
-        Path.CHANNELS: taps * (steps * (vectors + 0.15) + 1) + phases * (4 + vectors),
+        Path.CHANNELS: taps * (steps * step_cost + 1) + phases * (4 + vectors),
         Path.PLANAR: taps * depth * columns * slowdown / lanes + depth / 2 + phases * 2 * columns,
     }
     # Spread blocks multiply the pixels that they share with their neighbours again.
     side = (SPREAD_BLOCK_BYTES / (4 * (taps * columns + depth))) ** (1 / len(dimensions))
     if vectors <= 2 and all(4 * d.reach <= side for d in dimensions):
         repeats = math.prod(1 + d.reach / side for d in dimensions)
-        products = -(-taps * columns // lanes) * (steps + 2) * repeats
+        products = -(-taps * columns // lanes) * (steps + 2) * repeats * _SPREAD_SLOWDOWN
         costs[Path.SPREAD] = 4 + products + taps * vectors + phases * (6 + vectors)
     path = min(costs, key=costs.__getitem__)
     return layer._replace(path=path, taps=taps if path is Path.SPREAD else 1)
