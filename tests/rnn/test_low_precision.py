@@ -169,6 +169,16 @@ def test_the_documented_int8_form_loads():
     np.testing.assert_allclose(y, [[4], [3]], 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize("kind", [GRU, LSTM])
+def test_short_half_calls_equal_the_general_path(kind, dtype):
+    layer, x = kind(5, 9, 2, dtype=dtype), np.linspace(-3, 3, 30).reshape(3, 2, 5).astype(dtype)
+    _, hx = layer(x)
+    short, general = named_results(*layer(x, hx)), named_results(*layer(x, hx, lengths=[3, 3]))
+    assert all(value.dtype == dtype for value in short.values())
+    assert_within(short, {name: value.astype(np.float64) for name, value in general.items()}, 0)
+
+
 def test_low_precision_streams_carry_exact_states():
     for layer in LSTM(5, 9, dtype="float16"), GRU(5, 9).quantize(scale=50, shift=128):
         x = np.random.default_rng(0).standard_normal((6, 2, 5)).astype(np.float16)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitgen.runtime.machine.arrays import Array, is_masked, understood_dtype
+from jitgen.runtime.ops.checks import flag
 from jitgen.runtime.ops.reduce.recipe import NumpyType, element_type
 
 Shape = tuple[int, ...]
@@ -49,9 +50,7 @@ def as_axes(axis: Any) -> Axes:
 
 
 def as_flag(keepdims: Any) -> bool:
-    if not isinstance(keepdims, (int, np.integer, np.bool)):
-        raise TypeError(f"keepdims must be True or False; got {keepdims!r}")
-    return bool(keepdims)
+    return flag("keepdims", keepdims)
 
 
 def as_dtype(dtype: DTypeLike, argument: str) -> NumpyType:

@@ -104,6 +104,8 @@ class _Layer:
             shortcut = shortcuts.find(x)
             if shortcut and (result := shortcut.call(x, hx)):  # type: ignore[arg-type]
                 return result
+            if result := shortcuts.call_in_half(x, hx):
+                return result
         return core.forward(shortcuts.weights, x, hx, lengths, attention, out)
 
     def vjp(

@@ -6,6 +6,7 @@ A frame takes the kernel a few microseconds, so the general path's checks would 
 import math
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from jitgen.runtime.ops.rnn.weights import Weights
 
 _FLOAT32 = NUMPY_TYPES[F32]
 _MOST_SCRATCH_BYTES = 2**20
+_MOST_WIDENED = 4096  # elements; NumPy converts more of them slower than the general path checks
 _MOST_SLOTS = 1024
 # The fields of `ForwardArguments` up to `scratch`.
 _pack_head = struct.Struct("<9q").pack
@@ -126,7 +128,9 @@ class Shortcut:
         sizes["scratch"] = self._scratch_bytes
         return function, [head + tail for tail in tails], sizes, len(board)
 
-    def bound(self, frame: Array, states: list[Array]) -> Callable[[Array], Array]:
+    def bound(
+        self, frame: Array, states: list[Array], dtype: np.dtype[Any]
+    ) -> Callable[[Array], Array]:
         """`advance` for one stream. It copies frames in and out, so that no argument changes.
 
         This shortcut must be the one for `frame`, which becomes the stream's own.
@@ -143,6 +147,7 @@ class Shortcut:
             run = threads.repeatable(function, [head + tail for tail in tails])
             runs.append((run, board, scratch.data[: len(board)]))
         y = sequences[-1]
+        result: Callable[[], Array] = y.copy if dtype == _FLOAT32 else partial(y.astype, dtype)
 
         def advance(x: Array, _owners: object = (self, states, sequences)) -> Array:
             frame[...] = x
@@ -150,7 +155,7 @@ class Shortcut:
                 if clean_board:
                     board[:] = clean_board
                 run()
-            return y.copy()
+            return result()
 
         return advance
 
@@ -212,3 +217,23 @@ class Shortcuts:
             shortcut = self._known[key] = Shortcut.prepare(self.weights, x, as_frame)
         self._latest = key, shortcut
         return shortcut
+
+    def call_in_half(self, x: Any, hx: Any) -> tuple[Array, Any] | None:
+        """A small call in the layer's own half type, by way of float32, which holds it exactly."""
+        dtype = self.weights.spec.cell.weights
+        small = dtype.size == 2 and type(x) is np.ndarray and x.size <= _MOST_WIDENED
+        if not (small and x.dtype == NUMPY_TYPES[dtype]):
+            return None
+
+        def widened(value: Any) -> Any:
+            is_half = type(value) is np.ndarray and value.dtype == x.dtype
+            return value.astype(_FLOAT32, order="C") if is_half else value
+
+        shortcut = self.find(wide := widened(x))
+        states = tuple(map(widened, hx)) if type(hx) is tuple else widened(hx)
+        if not (shortcut and (result := shortcut.call(wide, states))):
+            return None
+        y, h_n = result
+        if type(h_n) is tuple:
+            return y.astype(x.dtype), (h_n[0].astype(x.dtype), h_n[1].astype(x.dtype))
+        return y.astype(x.dtype), h_n.astype(x.dtype)

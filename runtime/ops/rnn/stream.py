@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitgen.dtypes import F32
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import target
@@ -49,13 +48,11 @@ class Stream:
         if self._frame_shape not in (frame.shape, (1, *frame.shape)):
             raise ValueError(f"x must have shape {self._frame_shape}; got {frame.shape}")
         shortcuts, states = self._current(), self._states
-        if (
-            attention is None
-            and inputs.sequence_types(shortcuts.weights.spec, frame.dtype)[0] == F32
-        ):
+        source, result = inputs.sequence_types(shortcuts.weights.spec, frame.dtype)
+        if attention is None and source.is_float:
             own = arrays.empty(frame.shape, np.float32)
             if shortcut := shortcuts.find(own, as_frame=True):
-                advance = shortcut.bound(own, states)
+                advance = shortcut.bound(own, states, arrays.NUMPY_TYPES[result])
                 self._ready = (frame.shape, frame.dtype, shortcuts, target(), chosen()), advance
                 return advance(frame)
         layout = self._layout
