@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jitgen
-from jitgen.abi import ABIS, HOST_ABI, use_abi
+from jitgen.asm.abi import ABIS, HOST_ABI, use_abi
+from jitgen.asm.encoding import encoder_name
 from jitgen.benchmarks import command as bench
-from jitgen.encoding import encoder_name
 from jitgen.isa import LEVELS, isa_named
 from jitgen.kernels.catalog import KERNELS, Option
 

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
-from jitgen import activations, exponentials
-from jitgen.assembler import Assembler, Loop
+from jitgen.asm.assembler import Assembler, Loop
+from jitgen.asm.operands import Label, Masked, Memory
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import BF16, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64, DType
 from jitgen.isa import Isa
-from jitgen.loops import Array, Span, spans
-from jitgen.operands import Label, Masked, Memory
-from jitgen.scalars import Int
-from jitgen.vectors import Mask, Vec, Vectors
+from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.maths import activations, exponentials
+from jitgen.simd.vectors import Mask, Vec, Vectors
 
 __all__ = [
     "BF16", "F16", "F32", "F64", "S8", "S16", "S32", "S64", "U8", "U16", "U32", "U64",

@@ -9,7 +9,7 @@ from jitgen.dtypes import dtype_named
 from jitgen.isa import Isa
 
 if TYPE_CHECKING:
-    from jitgen.assembler import Kernel
+    from jitgen.asm.assembler import Kernel
 
 Builder = Callable[..., "Kernel"]
 
@@ -84,7 +84,7 @@ def _conv_bwd_trans(isa: Isa, channels: int, block: int, dtype: str) -> Kernel:
     Option("layout", "rows", "reduce each row, or each column", ("rows", "columns")),
 )
 def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
-    from jitgen.kernels.reduce.kernel import generate, typical_config
+    from jitgen.kernels.loops.reduce.kernel import generate, typical_config
 
     return generate(typical_config(operation, dtype_named(dtype), columns=layout == "columns"), isa)
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import jitgen
-from jitgen import linker
+from jitgen.asm import linker
 from jitgen.isa import LEVELS, isa_named
 from tests.decoding import assert_decodes_as_asked
 from tests.guard import SIDES, guard_allocations, guarded

@@ -8,8 +8,8 @@ from functools import cache
 
 import iced_x86 as iced
 
+from jitgen.asm.operands import Align, Bank, Data, Instruction, Label, Masked, Memory, Register
 from jitgen.isa import isa_named
-from jitgen.operands import Align, Bank, Data, Instruction, Label, Masked, Memory, Register
 
 
 def _names(enumeration):

@@ -10,10 +10,10 @@ each spatial axis, and then an `Operand` for each binary post-op. Steps and offs
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitgen.arguments import ArgumentType, layout, offset_of
-from jitgen.assembler import Arguments, Assembler
-from jitgen.operands import Memory
-from jitgen.scalars import Int, Source
+from jitgen.asm.arguments import ArgumentType, layout, offset_of
+from jitgen.asm.assembler import Arguments, Assembler
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int, Source
 
 ENTRY_BYTES = 16  # of a list of pixels or taps: two addresses or offsets
 SHARE_BYTES = 128  # apart, so that threads do not write one pair of cache lines

@@ -4,9 +4,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from jitgen.dtypes import BF16, F32, S16, DType
+from jitgen.expr.post_ops import Chain
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import CACHE_LINE, Format, format_for
-from jitgen.post_ops import Chain
+from jitgen.kernels.gemm.tile import CACHE_LINE, Format, format_for
 
 _DEPTHWISE_SECTION = 128
 _PLANAR_ROWS = 4

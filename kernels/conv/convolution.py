@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from jitgen.assembler import Arguments, Assembler, Kernel
+from jitgen.asm.assembler import Arguments, Assembler, Kernel
+from jitgen.asm.scalars import Int
 from jitgen.isa import Isa
 from jitgen.kernels.conv.blocks import SHARE_BYTES, Block, Call, Share, advanced
 from jitgen.kernels.conv.config import ConvConfig, Path, Shape, shape_for
@@ -11,7 +12,6 @@ from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.products import Products
 from jitgen.kernels.conv.spreading import spread
 from jitgen.kernels.conv.staging import stage
-from jitgen.scalars import Int
 
 
 class Item:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from functools import partial
 
-from jitgen import post_ops
-from jitgen.assembler import Assembler
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int, Integer, Source
 from jitgen.dtypes import F32
+from jitgen.expr import post_ops
 from jitgen.kernels.conv.blocks import Block, Cursor, advanced, walk
 from jitgen.kernels.conv.config import Shape
-from jitgen.kernels.gemm import CACHE_LINE
-from jitgen.loops import Array, Span, spans
-from jitgen.scalars import Int, Integer, Source
-from jitgen.transpose import transposed
-from jitgen.vectors import Vec, Vectors
+from jitgen.kernels.gemm.tile import CACHE_LINE
+from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.transpose import transposed
+from jitgen.simd.vectors import Vec, Vectors
 
 STRIP_PIXELS = 64  # of a row that are turned channels-first at a time
 

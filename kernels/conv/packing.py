@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler, Kernel
+from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.scalars import Int
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import Tiling
 from jitgen.kernels.conv.trans import unrolled
-from jitgen.scalars import Int
 
 _COLUMNS_PER_TRIP = 16
 

@@ -4,10 +4,10 @@ Staging and finishing do nothing but wait for memory, and tiles hardly use it. S
 the next of those passes needs are listed, and the tiles work through the list as they go.
 """
 
-from jitgen.assembler import Assembler
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int
 from jitgen.kernels.conv.blocks import Cursor, Record, walk
-from jitgen.kernels.gemm import CACHE_LINE
-from jitgen.scalars import Int
+from jitgen.kernels.gemm.tile import CACHE_LINE
 
 CHUNK_BYTES = 4 * CACHE_LINE
 MOST_CHUNKS = 4  # at a time

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitgen import post_ops
-from jitgen.assembler import Assembler
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32
+from jitgen.expr import post_ops
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.blocks import ENTRY_BYTES, Block, Cursor, Piece, advanced, walk, write_list
 from jitgen.kernels.conv.config import Path, Shape
 from jitgen.kernels.conv.prefetching import Prefetcher
-from jitgen.kernels.gemm import CACHE_LINE, Tile
-from jitgen.scalars import Int, Integer
-from jitgen.vectors import Vec, Vectors
+from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.simd.vectors import Vec, Vectors
 
 
 class Products:

@@ -4,14 +4,14 @@ Few output channels leave most lanes empty, but taps times channels fill them. A
 starts with its products, `[tap][channel]`, and each output only has to add up its own.
 """
 
-from jitgen.assembler import Assembler
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.blocks import Block, Cursor, write_list
 from jitgen.kernels.conv.config import Shape
 from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.staging import staged_rows
-from jitgen.kernels.gemm import Tile
-from jitgen.scalars import Int
+from jitgen.kernels.gemm.tile import Tile
 
 
 def spread(

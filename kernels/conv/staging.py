@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int
 from jitgen.kernels.conv.blocks import Block
 from jitgen.kernels.conv.config import Path, Shape
 from jitgen.kernels.conv.trans import Pixel, Run, stage_run, unrolled
-from jitgen.loops import Array, spans
-from jitgen.scalars import Int
-from jitgen.transpose import transposed
-from jitgen.vectors import Vectors
+from jitgen.simd.loops import Array, spans
+from jitgen.simd.transpose import transposed
+from jitgen.simd.vectors import Vectors
 
 ROW_BYTES = 24  # of a listed row
 

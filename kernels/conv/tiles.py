@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from jitgen.assembler import Assembler
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
 from jitgen.kernels.conv.blocks import ENTRY_BYTES
 from jitgen.kernels.conv.config import Tiling
 from jitgen.kernels.conv.prefetching import Prefetcher
-from jitgen.kernels.gemm import Tile
-from jitgen.scalars import Int
-from jitgen.vectors import Vectors
+from jitgen.kernels.gemm.tile import Tile
+from jitgen.simd.vectors import Vectors
 
 MAX_TILE_ROWS = 8  # each takes an address register
 

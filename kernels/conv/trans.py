@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler, Kernel
-from jitgen.conversion import round_to
+from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, S32, U8, DType
 from jitgen.isa import Isa
-from jitgen.loops import Array, Span, spans
-from jitgen.operands import Memory
-from jitgen.scalars import Int
-from jitgen.vectors import Vec, Vectors
+from jitgen.simd.conversion import round_to
+from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.vectors import Vec, Vectors
 
 _MOVES_PER_TRIP = 4
 _SMALL_PIXEL_BYTES = 64

@@ -9,18 +9,18 @@ for each chunk of steps, last first:
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler, Kernel
+from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import format_for
-from jitgen.kernels.matrix import Multiplication, Rows, Upcoming, round_up, row_stride
+from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming, round_up, row_stride
+from jitgen.kernels.gemm.tile import format_for
 from jitgen.kernels.rnn import batch, gradients
 from jitgen.kernels.rnn.cell import Cell, Product
 from jitgen.kernels.rnn.derivatives import BackStep, derivatives
-from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER, Team
-from jitgen.loops import Array, Span, spans
-from jitgen.scalars import Int
-from jitgen.vectors import Lanewise, Vec, Vectors
+from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
+from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.vectors import Lanewise, Vec, Vectors
 
 _ONE = 0x3F800000  # in float32
 

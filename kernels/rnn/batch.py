@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler
-from jitgen.conversion import round_to
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import BF16, F32, DType
-from jitgen.kernels.gemm import Format
-from jitgen.loops import Array, Span
-from jitgen.scalars import Int
-from jitgen.vectors import Vec, Vectors
+from jitgen.kernels.gemm.tile import Format
+from jitgen.simd.conversion import round_to
+from jitgen.simd.loops import Array, Span
+from jitgen.simd.vectors import Vec, Vectors
 
 ROW_ENTRY_BYTES = 16  # a row's index in the batch, then its length
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from jitgen.dtypes import F32, DType
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import format_for
-from jitgen.kernels.matrix import Matrix, round_up, row_stride
+from jitgen.kernels.gemm.matrix import Matrix, round_up, row_stride
+from jitgen.kernels.gemm.tile import format_for
 
 # For the layouts that every training call asks for. Their callers must not change them.
 remembered = lru_cache(maxsize=256)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from jitgen.activations import sigmoid_slope, tanh_slope
 from jitgen.kernels.rnn.cell import Cell
 from jitgen.kernels.rnn.gru_gradients import blend_gradients, reset_gradients
-from jitgen.vectors import Lanewise, Vec
+from jitgen.simd.maths.activations import sigmoid_slope, tanh_slope
+from jitgen.simd.vectors import Lanewise, Vec
 
 
 class BackStep(Protocol):

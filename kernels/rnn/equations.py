@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from jitgen.activations import gate_sigmoid, relu, tanh
 from jitgen.kernels.rnn.cell import Cell
-from jitgen.vectors import Vec
+from jitgen.simd.maths.activations import gate_sigmoid, relu, tanh
+from jitgen.simd.vectors import Vec
 
 Activation = Callable[[Vec], Vec]
 

@@ -9,20 +9,20 @@ for each chunk of steps:
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jitgen.arguments import layout, offset_of
-from jitgen.assembler import Assembler, Kernel
+from jitgen.asm.arguments import layout, offset_of
+from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, S8, DType
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import format_for
-from jitgen.kernels.matrix import Multiplication, Rows, Upcoming
+from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming
+from jitgen.kernels.gemm.tile import format_for
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.cell import Cell, Product
 from jitgen.kernels.rnn.equations import Activation, Step, equations
-from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER, Team
-from jitgen.loops import Array, Span, spans
-from jitgen.operands import Memory
-from jitgen.scalars import Int
-from jitgen.vectors import Vec, Vectors
+from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
+from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.vectors import Vec, Vectors
 
 _PREFETCH_STEPS = 2
 

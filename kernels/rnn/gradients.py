@@ -6,17 +6,17 @@ each chunk to partial sums, in panels of `[depth + 1][column]`, and a last kerne
 
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler, Kernel
+from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import Operand, Tile, format_for, row_tiles
-from jitgen.kernels.matrix import Matrix, Rows
+from jitgen.kernels.gemm.matrix import Matrix, Rows
+from jitgen.kernels.gemm.tile import Operand, Tile, format_for, row_tiles
 from jitgen.kernels.rnn.cell import Cell, Product
-from jitgen.kernels.team import Share
-from jitgen.loops import Array, spans
-from jitgen.scalars import Int
-from jitgen.transpose import transposed
-from jitgen.vectors import Vectors
+from jitgen.kernels.system.team import Share
+from jitgen.simd.loops import Array, spans
+from jitgen.simd.transpose import transposed
+from jitgen.simd.vectors import Vectors
 
 _STAGE_FROM_STRIDE = 2048  # rows further apart than this miss the TLB and defeat the prefetchers
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from jitgen.activations import sigmoid_slope, tanh_slope
-from jitgen.vectors import Vec
+from jitgen.simd.maths.activations import sigmoid_slope, tanh_slope
+from jitgen.simd.vectors import Vec
 
 
 class BlendGradients(NamedTuple):

@@ -3,12 +3,12 @@
 import operator
 from typing import NamedTuple
 
-from jitgen.assembler import Assembler, Kernel
+from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.dtypes import F32, DType
 from jitgen.isa import Isa
 from jitgen.kernels.rnn.gru_gradients import blend_gradients, reset_gradients
-from jitgen.loops import Array, Span, spans
-from jitgen.vectors import Vec, Vectors
+from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.vectors import Vec, Vectors
 
 GATES = 3
 MAX_HIDDEN = 2**26  # the gates of a row are a 32-bit displacement apart

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jitgen import _setup_lock
-from jitgen.assembler import Kernel
+from jitgen.asm.assembler import Kernel
 from jitgen.isa import Isa
 from jitgen.runtime.machine import dispatch, inspection, settings
 from jitgen.runtime.machine.dispatch import Target

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from jitgen import _setup_lock
-from jitgen.kernels import cpuid
+from jitgen.kernels.system import cpuid
 from jitgen.runtime.machine.native import Function, ffi
 
 Query = Callable[[int, int], tuple[int, ...]]

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from jitgen.linker import Program
+from jitgen.asm.linker import Program
 from jitgen.runtime.machine import settings, tracing
 from jitgen.runtime.machine.pages import ExecutablePages
 

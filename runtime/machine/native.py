@@ -5,8 +5,8 @@ from typing import Any
 
 import _cffi_backend
 
-from jitgen.arguments import layout
-from jitgen.assembler import Kernel
+from jitgen.asm.arguments import layout
+from jitgen.asm.assembler import Kernel
 from jitgen.runtime.machine import inspection, tracing
 from jitgen.runtime.machine.pages import ExecutablePages
 

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 
 from jitgen.isa import SSE41
-from jitgen.kernels import workers
+from jitgen.kernels.system import workers
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.native import Function, ffi
 

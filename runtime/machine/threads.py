@@ -9,9 +9,9 @@ from numbers import Integral
 from typing import NamedTuple
 
 from jitgen import _setup_lock
-from jitgen.arguments import layout
+from jitgen.asm.arguments import layout
 from jitgen.isa import SSE41
-from jitgen.kernels import workers
+from jitgen.kernels.system import workers
 from jitgen.runtime.machine import dispatch, settings, tracing
 from jitgen.runtime.machine.cores import available_cores
 from jitgen.runtime.machine.native import Function

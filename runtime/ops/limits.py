@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from jitgen.kernels import limits
+from jitgen.kernels.system import limits
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.checks import integer

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitgen.post_ops import ACCUMULATE, BINARY, ELTWISE, Chain, Step, accumulates
+from jitgen.expr.post_ops import ACCUMULATE, BINARY, ELTWISE, Chain, Step, accumulates
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops.checks import as_float, real_array
 

@@ -9,7 +9,7 @@ import torch
 import jitgen
 from jitgen.runtime.machine import cpu
 from jitgen.runtime.ops.rnn import backprop, schedule, sweep
-from tests.rnn.oracle import Problem, assert_within, named_gradients, named_results
+from tests.runtime.ops.rnn.oracle import Problem, assert_within, named_gradients, named_results
 from tests.safety.calls import pick
 
 LAYERS = {

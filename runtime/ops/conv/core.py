@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgen.arguments import layout
+from jitgen.asm.arguments import layout
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
+from jitgen.expr.post_ops import Chain, accumulates
 from jitgen.kernels.conv.blocks import SHARE_BYTES, Operand, Share
 from jitgen.kernels.conv.config import ConvConfig, Layer, Shape, shape_for
-from jitgen.post_ops import Chain, accumulates
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops import post_ops

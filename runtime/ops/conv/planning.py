@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgen.arguments import FIELD_BYTES, layout
+from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.kernels.conv import convolution
 from jitgen.kernels.conv.blocks import ENTRY_BYTES, Axis, Geometry, Segment, Sweep
 from jitgen.kernels.conv.config import Path, Shape
@@ -15,7 +15,7 @@ from jitgen.kernels.conv.finishing import STRIP_PIXELS
 from jitgen.kernels.conv.prefetching import CHUNK_BYTES, MOST_CHUNKS
 from jitgen.kernels.conv.staging import ROW_BYTES
 from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
-from jitgen.kernels.gemm import CACHE_LINE
+from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import Target

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jitgen.assembler import Kernel
+from jitgen.asm.assembler import Kernel
 from jitgen.isa import Isa, isa_named
-from jitgen.kernels.elementwise import Body
+from jitgen.kernels.loops.elementwise import Body
 from jitgen.runtime.machine import dispatch
 
 

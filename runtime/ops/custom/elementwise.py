@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitgen.assembler import Kernel
+from jitgen.asm.assembler import Kernel
 from jitgen.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8, U16, DType, dtype_named
 from jitgen.isa import Isa
-from jitgen.kernels.elementwise import Body, ElementwiseConfig, Operand, generate
+from jitgen.kernels.loops.elementwise import Body, ElementwiseConfig, Operand, generate
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import Target

@@ -8,10 +8,10 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
-from jitgen.arguments import ArgumentType
-from jitgen.assembler import Assembler, Kernel
+from jitgen.asm.arguments import ArgumentType
+from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.isa import Isa
-from jitgen.kernels.elementwise import Body
+from jitgen.kernels.loops.elementwise import Body
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.ops.custom.definition import Definition
 

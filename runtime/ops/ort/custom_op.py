@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitgen.isa import SSE41
-from jitgen.kernels.replay import Node, generate
+from jitgen.kernels.system.replay import Node, generate
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.native import Function

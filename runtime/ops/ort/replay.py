@@ -11,10 +11,10 @@ from functools import cache
 
 import numpy as np
 
-from jitgen.arguments import FIELD_BYTES, layout, offset_of
-from jitgen.kernels import replay, workers
-from jitgen.kernels.replay import Copy, Tensor
+from jitgen.asm.arguments import FIELD_BYTES, layout, offset_of
 from jitgen.kernels.rnn.forward import ForwardArguments
+from jitgen.kernels.system import replay, workers
+from jitgen.kernels.system.replay import Copy, Tensor
 from jitgen.runtime.machine import arrays, dispatch, tracing
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.threads import join_kernel

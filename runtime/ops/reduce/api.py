@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitgen.post_ops import accumulates
+from jitgen.expr.post_ops import accumulates
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import target
 from jitgen.runtime.ops.checks import as_float

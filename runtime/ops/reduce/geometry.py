@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jitgen.kernels.reduce.config import SOURCE, TARGET
+from jitgen.kernels.loops.reduce.config import SOURCE, TARGET
 
 _SLICE_ELEMENTS = 2**17  # enough work to be worth a task
 _MOST_ELEMENTS = 2**22  # of one tile, so that a call returns to Python soon

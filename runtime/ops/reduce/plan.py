@@ -4,8 +4,8 @@ import struct
 from itertools import pairwise
 from typing import NamedTuple
 
-from jitgen.kernels.reduce import kernel
-from jitgen.kernels.reduce.config import Config, Finish, Formula, Source
+from jitgen.kernels.loops.reduce import kernel
+from jitgen.kernels.loops.reduce.config import Config, Finish, Formula, Source
 from jitgen.runtime.machine import arrays, cache, threads
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.ops.reduce import geometry

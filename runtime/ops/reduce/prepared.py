@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgen.kernels.reduce.config import FIRST_OPERAND
+from jitgen.kernels.loops.reduce.config import FIRST_OPERAND
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgen.dtypes import DTYPES, F32, F64, S64, U8, U64, DType
-from jitgen.kernels.reduce.config import OPERATIONS, Finish, Formula, Source
-from jitgen.post_ops import Chain
+from jitgen.expr.post_ops import Chain
+from jitgen.kernels.loops.reduce.config import OPERATIONS, Finish, Formula, Source
 
 NumpyType = np.dtype[Any]
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgen.arguments import FIELD_BYTES
+from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.dtypes import DType
 from jitgen.isa import Isa
-from jitgen.kernels.reduce.config import (
+from jitgen.kernels.loops.reduce.config import (
     ARENA_BYTES,
     LONGEST_PACKED,
     ROW_GROUP,

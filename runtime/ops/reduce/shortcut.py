@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jitgen.kernels.reduce.config import OPERATIONS, Call
+from jitgen.kernels.loops.reduce.config import OPERATIONS, Call
 from jitgen.runtime.machine import cache
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target, target

@@ -13,7 +13,7 @@ import numpy as np
 
 from jitgen.dtypes import F32
 from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
-from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER
+from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import arrays, dispatch, threads
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.native import Function

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jitgen.kernels.rnn import forward
 from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
-from jitgen.kernels.team import BOARD_BYTES_PER_MEMBER
+from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import arrays, cache, threads
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target

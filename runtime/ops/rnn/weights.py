@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgen.arguments import layout
+from jitgen.asm.arguments import layout
 from jitgen.dtypes import F32, S8
-from jitgen.kernels import packing
-from jitgen.kernels.matrix import Matrix, round_up
+from jitgen.kernels.gemm import packing
+from jitgen.kernels.gemm.matrix import Matrix, round_up
 from jitgen.kernels.rnn.cell import Product
 from jitgen.kernels.rnn.forward import ProductEntry
 from jitgen.runtime.machine import arrays, cache, threads

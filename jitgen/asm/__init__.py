@@ -1,0 +1,1 @@
+"""From instructions to bytes: operands, registers, calling conventions, encoding and listings."""

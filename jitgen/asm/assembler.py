@@ -1,0 +1,194 @@
+"""The assembler: arguments, structured control flow, and the passes that finish a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from jitgen.asm import linker
+from jitgen.asm.abi import active_abi, entry_and_exit
+from jitgen.asm.allocator import TOUCH, allocate
+from jitgen.asm.arguments import ArgumentType, offset_of
+from jitgen.asm.operands import RAX, Align, Bank, Data, Label, Memory, Register, Statement, gpr
+from jitgen.asm.scalars import Condition, Int, Integer, Source
+from jitgen.asm.stream import Stream
+from jitgen.isa import Isa
+
+_MXCSR_FLUSH_TO_ZERO = 0x9FC0  # FTZ and DAZ, round to nearest, all exceptions masked
+
+
+class Kernel(NamedTuple):
+    """What a generator returns: machine code, and the struct that it takes."""
+
+    program: linker.Program
+    arguments: ArgumentType
+
+
+class Loop(NamedTuple):
+    top: Label
+    end: Label
+
+    def exit_if(self, condition: Condition) -> None:
+        condition.jump_to(self.end)
+
+
+class Arguments:
+    """`args.rows` loads a field into a new register; `args["rows"]` is its place in memory."""
+
+    def __init__(self, declared: ArgumentType, address: Int) -> None:
+        self._declared, self._address = declared, address
+
+    def __getitem__(self, field: str) -> Memory:
+        return self._address.at(offset_of(self._declared, field))
+
+    def __getattr__(self, field: str) -> Int:
+        return Int(self._address.stream, self[field])
+
+
+class Assembler(Stream):
+    """Builds one kernel. Emit its body, then call `finish`."""
+
+    def __init__(
+        self,
+        name: str,
+        isa: Isa,
+        arguments: ArgumentType,
+        *,
+        flush_subnormals: bool = False,
+    ) -> None:
+        super().__init__(isa)
+        self.name, self.abi, self.flush_subnormals = name, active_abi.get(), flush_subnormals
+        self._arguments = arguments
+        self._skipped: Label | None = None
+        self.argument_address = Int(self)
+        self.MOV(self.argument_address, self.abi.argument)
+        self.args = Arguments(arguments, self.argument_address)
+        if flush_subnormals:
+            self._caller_mxcsr = self.local(4)
+            self.simd("STMXCSR", self._caller_mxcsr)
+            mode = self.constant(_MXCSR_FLUSH_TO_ZERO.to_bytes(4, "little"), "flush_subnormals")
+            self.simd("LDMXCSR", mode)
+
+    def integer(self, value: Source | None = None) -> Int:
+        """A new integer register that starts as a number, another register or 8 bytes of memory."""
+        return Int(self, value)
+
+    def address_of(self, memory: Memory) -> Int:
+        address = Int(self)
+        self.LEA(address, memory)
+        return address
+
+    @contextmanager
+    def when(self, condition: Condition, name: str = "endif") -> Iterator[None]:
+        skip = Label(name)
+        (~condition).jump_to(skip)
+        yield
+        self.place(skip)
+        self._skipped = skip
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The other branch of the `when` block just closed."""
+        skip, end = self._skipped, Label("endif")
+        if skip is None or self.statements[-1] is not skip:
+            raise ValueError("otherwise() must directly follow a when() block")
+        skip.name = "else"
+        self.statements.pop()
+        self.JMP(end)
+        self.place(skip)
+        yield
+        self.place(end)
+
+    def switch(self, value: Int, cases: Sequence[int], name: str = "case") -> Iterator[int]:
+        """Run a `for` body once per case. The last case takes every other value too."""
+        end = Label(f"{name}_end")
+        for case in cases[:-1]:
+            with self.when(value == case, f"not_{name}_{case}"):
+                yield case
+                self.JMP(end)
+        yield cases[-1]
+        self.place(end)
+
+    @contextmanager
+    def loop(self, name: str = "loop") -> Iterator[Loop]:
+        """A loop that runs until an `exit_if`."""
+        loop = Loop(Label(name), Label(f"{name}_end"))
+        self.place(loop.top)
+        yield loop
+        self.JMP(loop.top)
+        self.place(loop.end)
+
+    @contextmanager
+    def repeat(self, count: Integer, name: str = "loop", *, align: bool = False) -> Iterator[None]:
+        """Run the body `count` times. A count known to be zero or one costs no loop."""
+        if isinstance(count, int) and count <= 1:
+            start = len(self.statements)
+            yield
+            if count < 1:
+                del self.statements[start:]
+            return
+        left, top, end = Int(self, count), Label(name), Label(f"{name}_end")
+        if isinstance(count, Int):
+            (left <= 0).jump_to(end)
+        if align:
+            self.statements.append(Align(32))
+        self.place(top)
+        yield
+        self.DEC(left)
+        self.JNZ(top)
+        if isinstance(count, Int):
+            self.place(end)
+
+    def range(
+        self, start: Source, stop: Source, step: Source = 1, name: str = "loop"
+    ) -> Iterator[Int]:
+        """A run-time `for` loop that counts upward. Its body is generated once."""
+        index, top, end = Int(self, start), Label(name), Label(f"{name}_end")
+        if not (isinstance(start, int) and isinstance(stop, int) and start < stop):
+            (index >= stop).jump_to(end)
+        self.place(top)
+        yield index
+        index += step
+        (index < stop).jump_to(top)
+        self.place(end)
+
+    def call(self, function: Source, argument: Source = 0) -> None:
+        """Call a native function of one argument. Every live value survives."""
+        inputs = self.local(16)
+        self.MOV(inputs, Int(self, function))
+        self.MOV(inputs + 8, Int(self, argument))
+        # Saving integers here, not by the allocator, keeps a rare call from slowing hot loops.
+        saved = [(gpr(number), self.local(8)) for number in self.abi.volatile_gprs]
+        for register, slot in saved:
+            self.MOV(slot, register)
+        self.MOV(RAX, inputs)
+        self.MOV(self.abi.argument, inputs + 8)
+        if self.isa.avx:
+            self.VZEROUPPER()
+        self.CALL(RAX)
+        for register, slot in saved:
+            self.MOV(register, slot)
+        for bank, count in (Bank.VECTOR, self.isa.vector_registers), (Bank.MASK, 8):
+            clobbered = (self.register(bank, 16, Register(bank, n, 16)) for n in range(count))
+            self.emit(TOUCH, *clobbered)
+
+    def finish(self) -> Kernel:
+        """Allocate registers, add the prologue, epilogue and constants, and encode."""
+        if self.flush_subnormals:
+            self.simd("LDMXCSR", self._caller_mxcsr)
+        body, used = allocate(self.statements, self.declarations, self.isa, self.abi, self.frame)
+        prologue, epilogue = entry_and_exit(self.abi, self.isa, self.frame, used)
+        statements = [*prologue, *body, *epilogue, *self._constant_table()]
+        return Kernel(linker.link(self.name, self.isa, statements), self._arguments)
+
+    def _constant_table(self) -> Iterator[Statement]:
+        offset = None
+        for content in sorted(self.constants, key=len, reverse=True):
+            alignment = min(64, 1 << (len(content) - 1).bit_length())
+            if offset is None or offset % alignment:
+                yield Align(alignment)
+                offset = 0
+            yield self.constants[content]
+            yield Data(content)
+            offset += len(content)

@@ -1,0 +1,119 @@
+"""Where each virtual register is live, and what keeping it in memory would cost."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jitgen.asm.operands import (
+    FIRST_VIRTUAL,
+    Instruction,
+    Label,
+    Masked,
+    Memory,
+    Operand,
+    Register,
+    Statement,
+)
+
+COPIES = frozenset({"MOV", "MOVAPS", "VMOVAPS"})
+_LOOP_WEIGHT = 8.0  # assumed trips of a loop
+
+
+class Declaration(NamedTuple):
+    register: Register
+    position: int  # statements before it; a register declared inside a loop lasts one trip
+    pinned: int | None  # the physical register that an instruction demands
+
+
+@dataclass(slots=True, eq=False)
+class Interval:
+    """Statement `i` reads its operands at time `2 * i` and writes at `2 * i + 1`."""
+
+    register: Register
+    pinned: int | None = None
+    start: int = 0
+    end: int = 0
+    weight: float = 0.0
+    mentions: list[int] = field(default_factory=list)
+    copy_of: "Interval | None" = None
+    physical: int = -1
+
+
+def registers_in(operands: Sequence[Operand]) -> Iterator[Register]:
+    for operand in operands:
+        if type(operand) is Register:
+            yield operand
+        elif type(operand) is Memory:
+            if type(operand.base) is Register:
+                yield operand.base
+            if operand.index is not None:
+                yield operand.index
+        elif type(operand) is Masked:
+            yield from registers_in((operand.operand, operand.mask))
+
+
+def live_intervals(
+    statements: Sequence[Statement], declarations: Sequence[Declaration]
+) -> dict[int, Interval]:
+    """An interval for each virtual register that is mentioned, by its number."""
+    intervals: dict[int, Interval] = {}
+    loops = _enclosing_loops(statements)
+    for position, statement in enumerate(statements):
+        if type(statement) is not Instruction:
+            continue
+        weight = _LOOP_WEIGHT ** len(loops[position])
+        for register in registers_in(statement.operands):
+            if register.number < FIRST_VIRTUAL:
+                continue
+            interval = intervals.get(register.number)
+            if interval is None:
+                declared = declarations[register.number - FIRST_VIRTUAL]
+                interval = intervals[register.number] = Interval(declared.register, declared.pinned)
+                source = statement.operands[-1]
+                if statement.mnemonic in COPIES and type(source) is Register:
+                    interval.copy_of = intervals.get(source.number)
+            elif interval.mentions[-1] == position:
+                continue
+            interval.mentions.append(position)
+            interval.weight += weight
+
+    for number, interval in intervals.items():
+        declared_at = declarations[number - FIRST_VIRTUAL].position
+        first, last = interval.mentions[0], interval.mentions[-1]
+        interval.start, interval.end = 2 * first + 1, max(2 * last, 2 * first + 1)
+        # A register from outside a loop carries its value through every trip.
+        for top, _ in loops[first]:
+            if top >= declared_at:
+                interval.start = min(interval.start, 2 * top)
+        for top, bottom in loops[last]:
+            if top >= declared_at:
+                interval.end = max(interval.end, 2 * bottom + 1)
+    return intervals
+
+
+def _enclosing_loops(statements: Sequence[Statement]) -> list[tuple[tuple[int, int], ...]]:
+    """For each statement, the (top, bottom) of the loops around it, found from backward jumps."""
+    seen: dict[Label, int] = {}
+    bottoms: dict[int, int] = {}
+    for position, statement in enumerate(statements):
+        if type(statement) is Label:
+            seen[statement] = position
+        elif type(statement) is Instruction and statement.mnemonic[0] == "J":
+            target = statement.operands[0]
+            if type(target) is Label and target in seen:
+                top = seen[target]
+                # Jumping into an earlier loop makes this code part of it.
+                for other, bottom in bottoms.items():
+                    if other < top <= bottom:
+                        bottoms[other] = position
+                bottoms[top] = position
+
+    enclosing = []
+    current: tuple[tuple[int, int], ...] = ()
+    for position in range(len(statements)):
+        if position in bottoms:
+            current = (*current, (position, bottoms[position]))
+        enclosing.append(current)
+        while current and current[-1][1] <= position:
+            current = current[:-1]
+    return enclosing

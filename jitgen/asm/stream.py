@@ -1,0 +1,97 @@
+"""The statements of a kernel under construction, with its registers, stack and constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import zip_longest
+from typing import TypeVar
+
+from jitgen.asm.abi import Frame
+from jitgen.asm.liveness import Declaration
+from jitgen.asm.operands import (
+    FIRST_VIRTUAL,
+    Bank,
+    Comment,
+    Instruction,
+    Label,
+    Memory,
+    Operand,
+    Register,
+    Statement,
+)
+from jitgen.isa import Isa
+
+T = TypeVar("T")
+
+
+class Value:
+    """An operand with Python operators. Instructions accept it in the operand's place."""
+
+    __slots__ = ("operand",)
+    operand: Register | Memory
+
+
+class Stream:
+    """Upper-case attributes are instructions in PeachPy's spelling: `asm.VADDPS(c, a, b)`."""
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self.statements: list[Statement] = []
+        self.declarations: list[Declaration] = []
+        self.constants: dict[bytes, Label] = {}
+        self.frame = Frame()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if not name.isupper():
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return partial(self.emit, name.replace("_", " "))
+
+    def emit(self, mnemonic: str, *operands: Operand | Value) -> None:
+        plain = [operand.operand if isinstance(operand, Value) else operand for operand in operands]
+        self.statements.append(Instruction(mnemonic, tuple(plain)))
+
+    def simd(self, mnemonic: str, *operands: Operand | Value) -> None:
+        """Emit an SSE instruction, or the AVX one that takes the same operands."""
+        self.emit("V" + mnemonic if self.isa.avx else mnemonic, *operands)
+
+    def comment(self, text: str) -> None:
+        self.statements.append(Comment(text))
+
+    def place(self, label: Label) -> None:
+        self.statements.append(label)
+
+    def register(self, bank: Bank, size: int, pinned: Register | None = None) -> Register:
+        """Take a register from the pool. It goes back after its last use.
+
+        One taken inside a loop does not keep its value from one trip to the next.
+        """
+        register = Register(bank, FIRST_VIRTUAL + len(self.declarations), size)
+        number = None if pinned is None else pinned.number
+        self.declarations.append(Declaration(register, len(self.statements), number))
+        return register
+
+    def local(self, size: int) -> Memory:
+        """Stack memory, aligned to its size up to 64 bytes."""
+        return self.frame.reserve(size)
+
+    def constant(self, content: bytes, name: str = "constant") -> Memory:
+        """An entry of the constant table, aligned to its size up to 64 bytes."""
+        if content not in self.constants:
+            self.constants[content] = Label(name)
+        return Memory(self.constants[content])
+
+    def interleaved(self, items: Iterable[T]) -> Iterator[T]:
+        """Run a `for` body once per item, then deal the bodies' instructions out in turn.
+
+        This overlaps long dependency chains. The bodies must be independent, and must not rely on
+        the flags. Bodies that branch stay one after another.
+        """
+        start, bodies = len(self.statements), []
+        for item in items:
+            first = len(self.statements)
+            yield item
+            bodies.append(self.statements[first:])
+        if not any(type(statement) is Label for statement in self.statements[start:]):
+            turns = zip_longest(*bodies)
+            self.statements[start:] = [step for turn in turns for step in turn if step is not None]

@@ -1,0 +1,1 @@
+"""Element-wise arithmetic as a graph that can be shared, differentiated and lowered."""

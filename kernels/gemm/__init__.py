@@ -1,0 +1,1 @@
+"""Matrix products: the register tile, whole products on it, and packing."""

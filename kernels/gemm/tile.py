@@ -1,0 +1,214 @@
+"""The batch-reduce GEMM: a tile of accumulators, to which any number of products are added.
+
+    for columns in ...:
+        for tile in row_tiles(...):                # a block of registers
+            for left, right in ...:                # the batch: time steps, filter taps, ...
+                tile.accumulate(left, right, depth)
+            ...                                    # the epilogue reads tile.sums
+
+Every output adds its terms in order of depth, whatever tile it falls in, so results do not depend
+on how rows and columns are shared out.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int, Integer
+from jitgen.dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
+from jitgen.isa import Isa
+from jitgen.simd.vectors import Vec, Vectors
+
+CACHE_LINE = 64
+
+
+class Format(NamedTuple):
+    """How an ISA multiplies one type of weights.
+
+    Packed weights are `[depth / group][column][group]`, with zeros to fill the last group.
+    """
+
+    weights: DType
+    left: DType  # how the other operand is stored; for int8 it holds values from 0 to 255
+    group: int  # values along the depth that share a lane
+    width: int  # bytes of a vector
+    rows: int  # of a full tile
+    vectors: int  # across a full tile
+
+    @property
+    def sums(self) -> DType:
+        return F32 if self.weights.is_float else S32
+
+    @property
+    def lanes(self) -> int:
+        return self.width // 4
+
+    @property
+    def columns(self) -> int:
+        """The columns of a full tile."""
+        return self.vectors * self.lanes
+
+    @property
+    def vector_bytes(self) -> int:
+        """The packed bytes of one vector of columns, for one group."""
+        return self.lanes * self.group * self.weights.size
+
+    @property
+    def left_bytes(self) -> int:
+        """The bytes of one group of the left operand."""
+        return self.group * self.left.size
+
+
+def format_for(weights: DType, isa: Isa) -> Format:
+    if weights == S8:
+        # VPMADDUBSW would saturate, so without VNNI the operands are multiplied as 16-bit pairs.
+        left, group = (U8, 4) if isa.vnni else (S16, 2)
+    elif weights == BF16:
+        left, group = (BF16 if isa.bf16 else F32), 2
+    elif weights in (F32, F16):
+        left, group = F32, 1
+    else:
+        raise TypeError(f"weights must be f32, f16, bf16 or s8; got {weights}")
+    width = 16 if weights == S8 and not isa.avx2 else isa.vector_bytes
+    needs_temporary = left == S16 or weights == BF16 or not isa.avx2
+    rows, vectors = (6, 4) if isa.avx512 else (6, 2) if needs_temporary else (4, 3)
+    return Format(weights, left, group, width, rows, vectors)
+
+
+class Operand(NamedTuple):
+    """Where a tile reads a matrix: at `address + offsets[i] + step * k` for group `k`.
+
+    On the left, there is an offset for each row; on the right, for each vector of columns.
+    """
+
+    address: Int
+    offsets: Sequence[int]
+    step: int
+
+
+class Tile:
+    """`sums[row][vector]`, in registers."""
+
+    def __init__(
+        self,
+        asm: Assembler,
+        format: Format,
+        rows: int,
+        vectors: int,
+        start: Callable[[Vectors, int, int], Vec] = lambda v, row, vector: v.zeros(),
+        last_width: int | None = None,
+    ) -> None:
+        self.asm, self.format = asm, format
+        self.v = v = Vectors(asm, format.sums, format.width)
+        self._across = [v] * (vectors - 1) + [Vectors(asm, format.sums, last_width or v.width)]
+        self.sums = [[start(u, row, i) for i, u in enumerate(self._across)] for row in range(rows)]
+        widens_pairs = format.weights == BF16 and format.left == F32
+        self._high_half = v.bits(0xFFFF0000).copy() if widens_pairs else None
+
+    @classmethod
+    def over(
+        cls,
+        asm: Assembler,
+        format: Format,
+        rows: int,
+        columns: int,
+        start: Callable[[Vectors, int, int], Vec] = lambda v, row, vector: v.zeros(),
+    ) -> "Tile":
+        """A tile whose last vector is the narrowest that covers the columns."""
+        whole, rest = divmod(columns - 1, format.lanes)
+        return cls(asm, format, rows, whole + 1, start, max(16, 4 << rest.bit_length()))
+
+    def accumulate(
+        self,
+        left: Operand,
+        right: Operand,
+        depth: Integer,
+        *,
+        unroll: int = 2,
+        each_trip: Callable[[Int], None] | None = None,
+    ) -> None:
+        """Add the product over `depth` groups. A run-time depth must be a multiple of `unroll`.
+
+        `each_trip` gets the right operand's address once every `unroll` groups, to prefetch.
+        """
+        a, b = left.address.copy(), right.address.copy()
+        left, right = left._replace(address=a), right._replace(address=b)
+        with self.asm.repeat(depth // unroll, "depth", align=True):
+            if each_trip:
+                each_trip(b)
+            for group in range(unroll):
+                self._add_group(left, right, group)
+            a += unroll * left.step
+            b += unroll * right.step
+        for group in range(depth % unroll if isinstance(depth, int) else 0):
+            self._add_group(left, right, group)
+
+    def _add_group(self, left: Operand, right: Operand, group: int) -> None:
+        rows = [left.address.at(offset + group * left.step) for offset in left.offsets]
+        columns = [right.address.at(offset + group * right.step) for offset in right.offsets]
+        self.add_group(rows, columns)
+
+    def add_group(self, rows: Sequence[Memory], columns: Sequence[Memory]) -> None:
+        """Add one group of the depth, wherever each row's and each vector's values are."""
+        parts, across = range(self.format.left_bytes // 4), list(zip(self._across, columns))
+        if len(rows) * len(parts) < len(columns):  # hold whichever side is shorter
+            factors = [[self.v.broadcast(row + 4 * part) for row in rows] for part in parts]
+            for vector, (v, column) in enumerate(across):
+                packed = self._load(v, column)
+                for part in parts:
+                    weights = self._part(packed, part)
+                    for totals, factor in zip(self.sums, factors[part], strict=True):
+                        self.add_product(totals[vector], factor, weights)
+            return
+        for part in parts:
+            held = [self._part(self._load(v, column), part) for v, column in across]
+            for totals, row in zip(self.sums, rows, strict=True):
+                factor = self.v.broadcast(row + 4 * part)
+                for total, weights in zip(totals, held, strict=True):
+                    self.add_product(total, factor, weights)
+
+    def _load(self, v: Vectors, source: Memory) -> Vec:
+        if self.format.left == S16:
+            return v.of(S16).load(source, self.format.weights)
+        return v.load(source, F16 if self.format.weights == F16 else None)
+
+    def _part(self, packed: Vec, part: int) -> Vec:
+        """One of a pair of bfloat16 weights as float32; any other weights as they are."""
+        if self._high_half is None:
+            return packed
+        return packed & self._high_half if part else (packed.view(S32) << 16).view(F32)
+
+    def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
+        left, factor = self.format.left, total.v.value(factor)
+        if left == F32:
+            total.add_product(factor, weights)
+        elif left == S16 and self.asm.isa.vnni:
+            self.asm.VPDPWSSD(total, factor, weights)
+        elif left == S16:
+            total += total.v.op("PMADDWD", factor, weights)
+        else:
+            self.asm.emit("VDPBF16PS" if left == BF16 else "VPDPBUSD", total, factor, weights)
+
+
+def row_tiles(asm: Assembler, rows: Integer, height: int) -> Iterator[tuple[Int, int]]:
+    """Generate a `for` body for each height of tile that `rows` can need: (first row, height).
+
+    A short tile wastes the FMA units, so the last two tiles share their rows evenly.
+    """
+    if isinstance(rows, int):
+        tiles = -(-rows // height)
+        short, taller = divmod(rows, tiles)
+        split = taller * (short + 1)
+        for start, stop, size in (0, split, short + 1), (split, rows, short):
+            for first in asm.range(start, stop, size, "rows") if start < stop else ():
+                yield first, size
+        return
+    taken = asm.integer()
+    for first in asm.range(0, rows, taken, "rows"):
+        left = rows - first
+        taken.set((left + 1) // 2)
+        taken.set_if(left <= height, left)
+        taken.set_if(left >= 2 * height, height)
+        for size in asm.switch(taken, range(height, 0, -1), "height"):
+            yield first, size

@@ -1,0 +1,1 @@
+"""Loops that map and reduce arrays of any shape."""

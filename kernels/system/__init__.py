@@ -1,0 +1,1 @@
+"""The runtime's own generated code: threads, CPU queries and limits."""

@@ -1,0 +1,124 @@
+"""The transposed convolution modules, against torch.nn's in float64."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import jitgen
+from jitgen.interop import torch as jt
+from jitgen.interop.torch import conv
+from tests.interop.torch.oracle import assert_close, assert_same_passes, pair
+
+CASES = [
+    ((9,), {"kernel_size": 4, "stride": 2, "padding": 1}),
+    ((5, 4), {"kernel_size": (3, 2), "stride": (2, 3), "output_padding": 1, "groups": 2}),
+    ((3, 2, 4), {"kernel_size": 2, "stride": 2, "dilation": (1, 2, 1), "bias": False}),
+]
+
+
+def modules(size, options, **more):
+    torch.manual_seed(0)
+    return *pair(f"ConvTranspose{len(size)}d", 4, 6, **options, **more), torch.randn(2, 4, *size)
+
+
+@pytest.mark.parametrize(("size", "options"), CASES)
+def test_both_passes(size, options):
+    module, exact, x = modules(size, options)
+    assert isinstance(module, type(exact))
+    assert_same_passes(module, exact, x)
+    assert_same_passes(module, exact, x[0])
+    assert_close(module(x[:0]), exact(x[:0].double()))
+
+
+def test_output_size():
+    module, exact, x = modules(*CASES[1])
+    for size in ([11, 13], [2, 6, 12, 11]):
+        assert_close(module(x, output_size=size), exact(x.double(), output_size=size))
+    with pytest.raises(ValueError, match="valid sizes range"):
+        module(x, output_size=[20, 20])
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"), [(CASES[1], torch.channels_last), (CASES[2], torch.channels_last_3d)]
+)
+def test_channels_last_is_read_and_written_in_place(case, layout, monkeypatch):
+    module, exact, x = modules(*case)
+    last, seen = x.contiguous(memory_format=layout), []
+    convolve = jitgen.conv_transpose
+
+    def watched(x, *args, **kwargs):
+        y = convolve(x, *args, **kwargs)
+        seen.extend((array.ctypes.data, array.flags.c_contiguous) for array in (x, y))
+        return y
+
+    monkeypatch.setattr(conv.jitgen, "conv_transpose", watched)
+    y = module(last)
+    assert seen == [(last.data_ptr(), True), (y.data_ptr(), True)]
+    assert y.is_contiguous(memory_format=layout)
+    assert_same_passes(module, exact, last)
+    assert module.to(memory_format=layout)(x).is_contiguous(memory_format=layout)
+    assert_close(module(x), exact(x.double()))
+
+
+def test_gradient_penalties_work():
+    module, exact, x = modules(*CASES[0])
+
+    def penalty_gradient(module, x):
+        (slope,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), module.weight)
+
+    x.requires_grad_()
+    assert_close(penalty_gradient(module, x), penalty_gradient(exact, x.double()))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 2e-3)])
+def test_low_precision_and_autocast(dtype, tolerance):
+    module, exact, x = modules(*CASES[0], dtype=dtype)
+    assert module(x.to(dtype)).dtype == dtype
+    assert_same_passes(module, exact, x.to(dtype), tolerance=tolerance)
+    with torch.autocast("cpu", dtype):
+        assert module.float()(x).dtype == dtype
+        assert_same_passes(module, exact, x, tolerance=tolerance)
+
+
+@torch.no_grad()
+def test_weights_are_live_unless_kept():
+    module, exact, x = modules(*CASES[0])
+
+    def packs(module=module):
+        with jitgen.trace() as kernels:
+            assert_close(module(x), exact(x.double()))
+        return any("pack" in kernel.name for kernel in kernels)
+
+    for _ in range(2):
+        assert packs()
+        for changed in (module, exact):
+            changed.weight.data.mul_(2)
+    jt.keep_packed_weights(module)
+    assert [packs(), packs()] == [True, False]
+    for changed in (module, exact):
+        nn.init.ones_(changed.bias)
+    assert [packs(), packs()] == [True, False]
+    assert packs(copy.deepcopy(module))
+    assert packs(pickle.loads(pickle.dumps(module)))
+    jt.keep_packed_weights(module, keep=False)
+    assert [packs(), packs()] == [True, True]
+
+
+def test_bad_calls():
+    module, _, x = modules(*CASES[0])
+    with pytest.raises(TypeError, match="input has dtype torch.float64"):
+        module(x.double())
+    with pytest.raises(TypeError, match="input is on device meta"):
+        module(x.to("meta"))
+    with pytest.raises(ValueError, match="4 channels and 1 spatial"):
+        module(x[:, :3])
+
+
+def test_the_numpy_functions_name_a_tensor_that_they_cannot_read():
+    module, _, x = modules(*CASES[0])
+    with pytest.raises(TypeError, match=r"weight cannot be read .*detach\(\)"):
+        jitgen.conv_transpose(x, module.weight)
