@@ -3,8 +3,9 @@
 import platform
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 from jitgen import _setup_lock
 from jitgen.kernels.system import cpuid
@@ -37,8 +38,21 @@ _FEATURES = {
     "avx512_vnni": (7, 0, _ECX, 11, _ZMM),
     "avx512_bf16": (7, 1, _EAX, 5, _ZMM),
 }
-_CACHE_SIZES_LEAF = 0x80000006
-_TYPICAL_L2_BYTES = 2**19
+_EXTENDED = 0x80000000  # the first of the extended leaves
+_TOPOLOGY_EXTENSIONS = 1 << 22
+_NO_MORE_CACHES, _INSTRUCTION_CACHE = 0, 2
+_MAX_CACHES = 16  # in case a hypervisor's list never ends
+
+
+class CacheSizes(NamedTuple):
+    """The bytes in each cache that one core reads. Other cores may share it, as they do L3."""
+
+    l1_data: int
+    l2: int
+    l3: int  # 0 on a CPU that has none
+
+
+_TYPICAL_SIZES = CacheSizes(2**15, 2**19, 2**23)
 
 
 def is_x86_64() -> bool:
@@ -51,10 +65,41 @@ def features() -> frozenset[str]:
 
 
 @cache
-def l2_bytes() -> int:
-    """The size of one core's level-2 cache."""
-    kilobytes = _stub("CPUID")(_CACHE_SIZES_LEAF, 0)[_ECX] >> 16 if is_x86_64() else 0
-    return 1024 * kilobytes or _TYPICAL_L2_BYTES
+def cache_sizes() -> CacheSizes:
+    return reported_cache_sizes(_stub("CPUID")) if is_x86_64() else _TYPICAL_SIZES
+
+
+def reported_cache_sizes(identify: Query) -> CacheSizes:
+    """What CPUID says, or typical sizes where a hypervisor hides them."""
+    for sizes in _cache_descriptions(identify):
+        if sizes.get(2):
+            return CacheSizes(sizes.get(1) or _TYPICAL_SIZES.l1_data, sizes[2], sizes.get(3, 0))
+    return _TYPICAL_SIZES
+
+
+def _cache_descriptions(identify: Query) -> Iterator[dict[int, int]]:
+    """Bytes by cache level, from each leaf that this CPU has, the most reliable first."""
+    last_extended = identify(_EXTENDED, 0)[_EAX]
+    if last_extended >= 0x8000001D and identify(0x80000001, 0)[_ECX] & _TOPOLOGY_EXTENSIONS:
+        yield _listed_caches(identify, 0x8000001D)  # AMD
+    if identify(0, 0)[_EAX] >= 4:
+        yield _listed_caches(identify, 4)  # Intel
+    if last_extended >= 0x80000006:  # older AMD; many Intel CPUs understate L2 here
+        inner, outer = identify(0x80000005, 0), identify(0x80000006, 0)
+        yield {1: inner[_ECX] >> 24 << 10, 2: outer[_ECX] >> 16 << 10, 3: outer[_EDX] >> 18 << 19}
+
+
+def _listed_caches(identify: Query, leaf: int) -> dict[int, int]:
+    sizes = {}
+    for index in range(_MAX_CACHES):
+        eax, ebx, ecx, _ = identify(leaf, index)
+        kind, level = eax & 0x1F, eax >> 5 & 7
+        if kind == _NO_MORE_CACHES:
+            break
+        if kind != _INSTRUCTION_CACHE:
+            ways, partitions, line = (ebx >> 22) + 1, (ebx >> 12 & 0x3FF) + 1, (ebx & 0xFFF) + 1
+            sizes[level] = ways * partitions * line * (ecx + 1)
+    return sizes
 
 
 def usable_features(identify: Query, control_register: Query) -> frozenset[str]:

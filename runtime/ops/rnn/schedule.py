@@ -41,7 +41,7 @@ def forward_schedule(
 ) -> Schedule:
     """For `sweeps` independent sweeps of the same shape."""
     from_input, *recurrent = (cell.matrix(product, isa) for product in cell.products)
-    l2_bytes, recurrent_bytes = cpu.l2_bytes(), sum(matrix.nbytes for matrix in recurrent)
+    l2_bytes, recurrent_bytes = cpu.cache_sizes().l2, sum(matrix.nbytes for matrix in recurrent)
     weight_bytes = from_input.nbytes + recurrent_bytes
     threads = _worthwhile(threads, sweeps * steps * _step_cost(cell, rows))
 

@@ -101,7 +101,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_registers_and_mxcsr_survive_real_calls(isa, name, empty_cache, monkeypatch):
     monkeypatch.setattr(threads, "_requested", 1)  # the pool calls by the host's convention,
-    cpu.l2_bytes()  # and so does CPU detection
+    cpu.cache_sizes()  # and so does CPU detection
     expected = CALLS[name]()
     for abi in ABIS:
         empty_cache()

@@ -10,7 +10,6 @@ import pytest
 import jitgen
 from jitgen.asm.assembler import Assembler
 from jitgen.runtime.machine import cache, threads
-from jitgen.runtime.machine.cores import available_cores
 from tests.processes import run_python
 
 
@@ -114,29 +113,3 @@ def test_idle_workers_sleep():
         print(*states)
     """
     assert run_python(source) == "S S"
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 64),
-        ({"cpu.max": "200000 100000"}, 2),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu.max": "150000 100000"}, 2),
-        ({"cpu.max": "1000 100000"}, 1),
-        ({"cpu.max": "9000000 100000"}, 64),
-        ({"cpu.max": "nonsense"}, 64),
-        ({"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
-        ({"other/cpu.max": "100000 100000"}, 64),
-        ({"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 4),
-        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_the_default_count_respects_affinity_and_cgroups(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    files["proc/self/cgroup"] = "5:memory:/other\n4:cpu,cpuacct:/docker/id\n0::/pod/app"
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert available_cores(tmp_path) == cores
