@@ -105,51 +105,25 @@ def _spare_buffer(size: int) -> Array:
     return arrays.aligned_empty(size, np.uint8)
 
 
-class _Padding:
-    """Converts between the caller's sequences and the core's, which differ if those are packed."""
-
-    def __init__(self, shape: Sequence[int], batch_sizes: Tensor | None) -> None:
-        self._present: Array | None = None
-        self.lengths: Array | None = None
-        if batch_sizes is None:
-            self.layout = inputs.Layout(shape[0], shape[1], True, False)
-            return
-        sizes = np.array(batch_sizes.tolist(), np.int64)
-        ordered = sizes.ndim == 1 and sizes.size and sizes[-1] >= 0 and (np.diff(sizes) <= 0).all()
-        if not ordered or sizes.sum() != shape[0]:
-            raise ValueError(
-                f"batch_sizes must not increase, and must add up to the {shape[0]} packed rows; "
-                f"got {sizes}"
-            )
-        self.layout = inputs.Layout(len(sizes), int(sizes[0]), True, False)
-        self._present = np.arange(sizes[0]) < sizes[:, None]
-        self.lengths = self._present.sum(axis=0)
-
-    def pad(self, tensor: Tensor) -> Array:
-        data = as_array(tensor)
-        if self._present is None:
-            return data
-        padded = arrays.empty(self.layout.shape(*data.shape[1:]), data.dtype)
-        padded[self._present] = data  # the kernels never read the rest
-        return padded
-
-    def unpad(self, array: Array) -> Tensor:
-        return as_tensor(array if self._present is None else array[self._present])
+def _layout(sequence: Tensor, batch_sizes: Tensor | None) -> inputs.Layout:
+    if batch_sizes is None:
+        return inputs.Layout(sequence.shape[0], sequence.shape[1], True, False)
+    return inputs.unpadded_layout(batch_sizes.tolist(), len(sequence))
 
 
 @on_torch_threads
 def forward(weights: Weights, call: Call, workspace: Tensor | None = None) -> list[Tensor]:
     """The output, and then each final state."""
-    padding = _Padding(call.input.shape, call.batch_sizes)
     y, finals = core.forward(
         weights,
-        padding.pad(call.input),
+        as_array(call.input),
         core_states(call.states),
-        padding.lengths,
-        None if call.attention is None else padding.pad(call.attention),
+        None,
+        None if call.attention is None else as_array(call.attention),
         workspace=None if workspace is None else as_array(workspace),
+        layout=_layout(call.input, call.batch_sizes),
     )
-    return [padding.unpad(y), *_state_tensors(finals)]
+    return [as_tensor(y), *_state_tensors(finals)]
 
 
 @on_torch_threads
@@ -169,21 +143,20 @@ def backward(
             "this recurrent layer was exported or traced without gradients, so it kept nothing for "
             "a backward pass; record it again with gradients enabled and parameters that need them"
         )
-    padding = _Padding(d_output.shape, batch_sizes)
     gradients = core.backward(
         weights_of(stack, parameters),
         as_array(workspace),
-        padding.layout,
-        padding.lengths,
-        padding.pad(d_output),
+        _layout(d_output, batch_sizes),
+        None,
+        as_array(d_output),
         core_states(d_finals),
         input_gradient=input_gradient,
     )
     return [
-        padding.unpad(gradients.input) if input_gradient else torch.empty(0, dtype=torch.float32),
+        as_tensor(gradients.input) if input_gradient else torch.empty(0, dtype=torch.float32),
         *_state_tensors(gradients.hx),
         *map(torch.from_numpy, gradients.params.values()),
-        *([] if gradients.attention is None else [padding.unpad(gradients.attention)]),
+        *([] if gradients.attention is None else [as_tensor(gradients.attention)]),
     ]
 
 

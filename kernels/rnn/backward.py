@@ -28,6 +28,7 @@ _ONE = 0x3F800000  # in float32
 class BackwardConfig(NamedTuple):
     cell: Cell
     team: bool = False
+    unpadded: bool = False  # dy, dx and d_attention; see `Batch`
 
 
 class BackwardArguments(NamedTuple):
@@ -99,7 +100,7 @@ class _Backward:
     def __init__(self, asm: Assembler, config: BackwardConfig) -> None:
         self.asm, self.cell = asm, config.cell
         self.v, self.format = Vectors(asm), format_for(self.cell.weights, asm.isa)
-        self.batch = batch.Batch(asm)
+        self.batch = batch.Batch(asm, config.unpadded)
         self.team = Team(asm, asm.args.scratch if config.team else None)
         self.record, self.deltas = self.cell.record(), self.cell.deltas(asm.isa)
         self.carry_offsets, length = carry_offsets(self.cell)

@@ -37,11 +37,12 @@ class Batch:
     """The rows in the arguments `row_table` and `rows`, longest first.
 
     Those still running at a step are always a prefix, so padding is never read or computed.
-    A reversed row starts at its own last step.
+    A reversed row starts at its own last step. `unpadded` sequences hold each step's running rows
+    straight after the last step's, as the workspaces do, and are addressed as one long row.
     """
 
-    def __init__(self, asm: Assembler) -> None:
-        self._asm = asm
+    def __init__(self, asm: Assembler, unpadded: bool) -> None:
+        self._asm, self._unpadded = asm, unpadded
 
     def _entry(self, rank: Int) -> Int:
         return rank * ROW_ENTRY_BYTES + self._asm.args["row_table"]
@@ -64,6 +65,8 @@ class Batch:
         asm, entry = self._asm, self._entry(rank)
         time = asm.args.steps.at_most(entry.at(8)) - step - 1
         time.set_if(asm.args.reverse == 0, step)
+        if self._unpadded:
+            return Place(asm, self.first_slot(time) + entry.at(), asm.integer(0))
         return Place(asm, time, asm.integer(entry.at()))
 
     def first_slot(self, step: Int) -> Int:

@@ -36,6 +36,7 @@ class ForwardConfig(NamedTuple):
     training: bool = False
     packed: bool = True
     team: bool = False
+    unpadded: bool = False  # x, y and attention; see `Batch`
 
 
 class ProductEntry(NamedTuple):
@@ -98,7 +99,7 @@ class _Forward:
     def __init__(self, asm: Assembler, config: ForwardConfig) -> None:
         self.asm, self.config, self.cell = asm, config, config.cell
         self.v, self.format = Vectors(asm), format_for(self.cell.weights, asm.isa)
-        self.batch, self.record = batch.Batch(asm), self.cell.record()
+        self.batch, self.record = batch.Batch(asm, config.unpadded), self.cell.record()
         self.team = Team(asm, asm.args.scratch if config.team else None)
         self.operands: dict[str, Rows] = {}
         self.sums: dict[str, Rows] = {}

@@ -54,13 +54,15 @@ class _Plan(NamedTuple):
 
 
 @cache.planned
-def _plan(cell: Cell, target: Target, steps: int, rows: int, thread_count: int) -> _Plan:
+def _plan(
+    cell: Cell, target: Target, steps: int, rows: int, unpadded: bool, thread_count: int
+) -> _Plan:
     schedule = backward_schedule(cell, target.isa, steps, rows, thread_count)
     longest = backward_schedule(cell, target.isa, ENDLESS, rows, thread_count)
     return _Plan(
         cache.load(
             backward.generate,
-            BackwardConfig(cell, max(schedule.members, longest.members) > 1),
+            BackwardConfig(cell, max(schedule.members, longest.members) > 1, unpadded),
             target,
         ),
         schedule,
@@ -95,7 +97,7 @@ class Backprop:
         for layer in reversed(range(spec.layers)):
             separate = layer > 0 and not spec.mix_directions
             width = spec.cell_of(layer).inputs * (spec.directions if separate else 1)
-            below = arrays.aligned_empty((order.steps, order.rows, width), "f4") if layer else dx
+            below = arrays.aligned_empty(order.sequence_shape(width), "f4") if layer else dx
             for direction, d_output in enumerate(by_direction(spec, dy)):
                 sweep = _Sweep(
                     layer,
@@ -116,7 +118,7 @@ class Backprop:
 
     def _sweep(self, sweep: _Sweep) -> None:
         cell, order = self._spec.cell_of(sweep.layer), self._order
-        plan = _plan(cell, self._target, order.steps, order.rows, threads.usable())
+        plan = _plan(cell, self._target, order.steps, order.rows, order.unpadded, threads.usable())
         carries = arrays.aligned_empty((order.rows, plan.carry_length), np.float32)
         carries.fill(0)
 

@@ -43,14 +43,20 @@ def forward(
     out: Array | None = None,
     workspace: Array | None = None,
     exact_states: bool = False,
+    layout: Layout | None = None,
 ) -> tuple[Array, Any]:
     """Return `y` and `h_n`. A `workspace` of `workspace_bytes` is filled for `backward`.
 
     `h_n` has y's float type, unless `exact_states` asks for the float32 that the kernels carry.
+    An `unpadded_layout` takes the place of `lengths`, for x, y and attention without padding.
     """
     spec, x = weights.spec, real_array("x", x)
-    layout, (source, target) = inputs.layout_of(spec, x), inputs.sequence_types(spec, x.dtype)
-    order = RowOrder(layout.steps, layout.rows, inputs.checked_lengths(layout, lengths))
+    if layout is None:
+        layout = inputs.layout_of(spec, x)
+    else:
+        inputs.shaped("x", x, layout.shape(spec.cell.inputs))
+    source, target = inputs.sequence_types(spec, x.dtype)
+    order = inputs.row_order(layout, lengths)
     states = [order.sort(state) for state in inputs.fresh_states("hx", spec, layout, hx)]
     scores = inputs.checked_attention(spec, layout, attention)
     shape = layout.shape(spec.outputs)
@@ -61,7 +67,7 @@ def forward(
     written = F32 if spec.sums_after(spec.layers - 1) else target  # a sum is rounded once
     y = plain_out if written == target and _can_write(plain_out, x, scores) else None
     y = arrays.aligned_empty(shape, NUMPY_TYPES[written]) if y is None else y
-    if order.slots < layout.steps * layout.rows:
+    if order.has_padding:
         y[...] = 0 if written.is_float else _converted(weights, np.zeros(1, np.float32), target)
     if order.slots:
         sequences = layout.time_major(inputs.dense_rows(x, source)), layout.time_major(y)
@@ -87,7 +93,7 @@ def backward(
 ) -> Gradients:
     """The gradients of a `forward` call with this workspace, which is left as it is."""
     spec = weights.spec
-    order = RowOrder(layout.steps, layout.rows, inputs.checked_lengths(layout, lengths))
+    order = inputs.row_order(layout, lengths)
     _check_workspace(spec, workspace, order)
     shape = layout.shape(spec.outputs)
     if dy is None:
@@ -96,7 +102,7 @@ def backward(
     d_states = [order.sort(state) for state in inputs.fresh_states("d_h_n", spec, layout, d_h_n)]
 
     dx = arrays.empty(layout.shape(spec.cell.inputs), np.float32) if input_gradient else None
-    if dx is not None and order.slots < layout.steps * layout.rows:
+    if dx is not None and order.has_padding:
         dx.fill(0)
     d_attention = np.zeros(layout.shape(), np.float32) if spec.cell.attention else None
     shapes = spec.parameter_shapes()
@@ -174,7 +180,7 @@ def _run_layers(
     for layer in range(spec.layers):
         last, sums = layer == spec.layers - 1, spec.sums_after(layer)
         width = spec.cell.outputs * (1 if sums else spec.directions)
-        y = sequences[1] if last else arrays.aligned_empty((order.steps, order.rows, width), "f4")
+        y = sequences[1] if last else arrays.aligned_empty(order.sequence_shape(width), "f4")
         parts = backprop.by_direction(spec, y)
         sweeps = [
             sweep.Sweep(
@@ -195,6 +201,7 @@ def _run_layers(
             activations=spec.activations,
             training=workspace is not None,
             packed=packed,
+            unpadded=order.unpadded,
         )
         if sums:
             sweep.run(config, target, sweeps[:1], order, attention)

@@ -10,6 +10,7 @@ from jitgen.dtypes import F32, DType
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops.checks import real_array, writable
+from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.spec import Spec
 
 States = ArrayLike | Sequence[ArrayLike | None] | None
@@ -22,8 +23,12 @@ class Layout(NamedTuple):
     rows: int
     batched: bool
     batch_first: bool
+    # The rows running at each step, if sequences are a `PackedSequence`'s data: `(slots, ...)`.
+    batch_sizes: Array | None = None
 
     def shape(self, *width: int) -> tuple[int, ...]:
+        if self.batch_sizes is not None:
+            return (int(self.batch_sizes.sum()), *width)
         if not self.batched:
             return (self.steps, *width)
         return (
@@ -31,7 +36,7 @@ class Layout(NamedTuple):
         )
 
     def time_major(self, sequence: Array) -> Array:
-        if not self.batched:
+        if not self.batched or self.batch_sizes is not None:
             return sequence[:, None]
         return sequence.swapaxes(0, 1) if self.batch_first else sequence
 
@@ -74,6 +79,25 @@ def layout_of(spec: Spec, x: Array, name: str = "x") -> Layout:
         return Layout(len(x), 1, False, spec.batch_first)
     steps, rows = x.shape[1::-1] if spec.batch_first else x.shape[:2]
     return Layout(steps, rows, True, spec.batch_first)
+
+
+def unpadded_layout(batch_sizes: ArrayLike, slots: int) -> Layout:
+    """Of sequences that hold `batch_sizes[step]` rows of each step, longest row first."""
+    sizes = np.array(batch_sizes, np.int64)
+    ordered = sizes.ndim == 1 and sizes.size and sizes[-1] >= 0 and (np.diff(sizes) <= 0).all()
+    if not ordered or sizes[0] > slots or sizes.sum() != slots:
+        raise ValueError(
+            f"batch_sizes must not increase, and must add up to the {slots} packed rows; "
+            f"got {sizes}"
+        )
+    return Layout(len(sizes), int(sizes[0]), True, False, sizes)
+
+
+def row_order(layout: Layout, lengths: ArrayLike | None) -> RowOrder:
+    if layout.batch_sizes is None:
+        return RowOrder(layout.steps, layout.rows, checked_lengths(layout, lengths))
+    steps_of_rows = np.searchsorted(-layout.batch_sizes, -np.arange(layout.rows))
+    return RowOrder(layout.steps, layout.rows, steps_of_rows, unpadded=True)
 
 
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:

@@ -12,8 +12,10 @@ _KEPT_ROWS = 4096
 
 
 class RowOrder:
-    def __init__(self, steps: int, rows: int, lengths: Array | None) -> None:
-        self.steps, self.rows, self.lengths = steps, rows, lengths
+    def __init__(
+        self, steps: int, rows: int, lengths: Array | None, unpadded: bool = False
+    ) -> None:
+        self.steps, self.rows, self.lengths, self.unpadded = steps, rows, lengths, unpadded
         self.order: Array | None = None
         if lengths is None:
             self._table = _kept_table() if rows <= _KEPT_ROWS else _equal_rows(rows)
@@ -23,6 +25,14 @@ class RowOrder:
             self._table = np.empty((rows, 2), np.int64)
             self._table[:, 0], self._table[:, 1] = self.order, lengths[self.order]
             self.slots = int(lengths.sum())
+
+    @property
+    def has_padding(self) -> bool:
+        return not self.unpadded and self.slots < self.steps * self.rows
+
+    def sequence_shape(self, width: int) -> tuple[int, int, int]:
+        """Of a sequence as the kernels address it."""
+        return (self.slots, 1, width) if self.unpadded else (self.steps, self.rows, width)
 
     def entry(self, rank: int) -> int:
         """The address of the kernel's `row_table`, from this row on."""

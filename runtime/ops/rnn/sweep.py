@@ -16,7 +16,7 @@ from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, waves
 
 
 class Sweep(NamedTuple):
-    """One direction of one layer. Sequences are `(steps, rows, width)`, with dense last axes."""
+    """One direction of one layer. Sequences have `RowOrder.sequence_shape`, with dense rows."""
 
     x: Array
     y: Array
@@ -88,7 +88,7 @@ def run(
     function, schedule, scratch_bytes, _ = plan(
         config, target, order.steps, order.rows, len(sweeps), threads.usable()
     )
-    slot_table = order.slot_table() if config.training else None
+    slot_table = order.slot_table() if config.training or config.unpadded else None
     record_bytes = config.cell.record().stride if config.training else 0
 
     def arguments(sweep: Sweep, rows: range, first_step: int, scratch: int) -> ForwardArguments:
