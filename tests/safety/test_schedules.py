@@ -34,7 +34,7 @@ def tune(monkeypatch):
 
     def at_random(rng):
         l2_bytes = pick(rng, 2**15, 2**17, 2**20)
-        monkeypatch.setattr(cpu, "l2_bytes", lambda: l2_bytes)
+        monkeypatch.setattr(cpu, "cache_sizes", lambda: cpu.CacheSizes(2**15, l2_bytes, 2**25))
         monkeypatch.setattr(schedule, "_SLICE_COST", pick(rng, 1, 10**6, 10**7, 10**9))
         monkeypatch.setattr(schedule, "_LIGHT_GRADIENT_BYTES", pick(rng, 0, 2**19))
         monkeypatch.setattr(schedule, "_THREAD_COST", pick(rng, 1, 200_000))
