@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class DType(NamedTuple):
     name: str
-    kind: str  # "f" float, "i" signed, "u" unsigned
+    kind: str  # "f" float, "i" signed, "u" unsigned, "b" truth value
     size: int
     numpy_name: str
 
@@ -44,6 +44,7 @@ U64 = DType("u64", "u", 8, "uint64")
 U32 = DType("u32", "u", 4, "uint32")
 U16 = DType("u16", "u", 2, "uint16")
 U8 = DType("u8", "u", 1, "uint8")
+BOOL = DType("bool", "b", 1, "bool")  # of a comparison; its lanes are masks
 
 DTYPES = (F64, F32, F16, BF16, S64, S32, S16, S8, U64, U32, U16, U8)
 

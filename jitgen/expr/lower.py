@@ -1,0 +1,76 @@
+"""The one lowering: a graph to vector code, for any ISA level, lane type and tail."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from jitgen.dtypes import BOOL
+from jitgen.expr.graph import VARIABLE, Node, ordered
+from jitgen.expr.ops import OPS
+from jitgen.simd.vectors import Vec, Vectors
+
+# A value, or a function that emits its load when it is first needed.
+Binding = Vec | Callable[[], Vec]
+
+_LONG_CHAIN = 8  # the cost from which an operation's instructions are worth overlapping
+
+
+class Lowering:
+    """Emits the nodes of a graph for one vector of elements, each at most once.
+
+    Any node may be bound, which cuts off the graph below it. Bound registers are left as they are.
+    """
+
+    def __init__(self, v: Vectors, bindings: Mapping[Node, Binding]) -> None:
+        self._v, self._bindings = v, bindings
+        self._emitted: dict[Node, Any] = {}
+
+    def value(self, node: Node) -> Any:
+        """The node's `Vec`, or its `Mask` if it is a truth value."""
+        for needed in self._missing([node]):
+            self._emitted[needed] = self._emit(needed)
+        return self._emitted[node]
+
+    def overlap(self, roots: Iterable[Node]) -> None:
+        """Emit the long chains that the roots need, interleaving those that are independent.
+
+        This hides their latency where there is only one vector to work on.
+        """
+        for chains in self._independent_chains(roots):
+            needs = Counter(node for chain in chains for node in self._missing([chain]))
+            for shared in (node for node, count in needs.items() if count > 1):
+                self.value(shared)
+            for chain in self._v.asm.interleaved(chains):
+                self.value(chain)
+
+    def _missing(self, roots: Iterable[Node]) -> list[Node]:
+        nodes = ordered(roots, lambda node: node in self._emitted or node in self._bindings)
+        return [node for node in nodes if node not in self._emitted]
+
+    def _independent_chains(self, roots: Iterable[Node]) -> list[list[Node]]:
+        """Costly nodes in rounds, each as late as it can be, so that few values wait."""
+        later: Counter[Node] = Counter()  # the most costly nodes on a path to a root
+        rounds: dict[int, list[Node]] = {}
+        for node in reversed(self._missing(roots)):
+            if node in self._bindings or node.op == VARIABLE:
+                continue
+            if is_costly := OPS[node.op].cost >= _LONG_CHAIN:
+                rounds.setdefault(later[node], []).insert(0, node)
+            for arg in node.args:
+                later[arg] = max(later[arg], later[node] + is_costly)
+        return [rounds[height] for height in sorted(rounds, reverse=True)]
+
+    def _emit(self, node: Node) -> Any:
+        if node in self._bindings:
+            bound = self._bindings[node]
+            return bound() if callable(bound) else bound
+        if node.op == VARIABLE:
+            raise ValueError(f"the variable {node.attributes[0]} has no value")
+        args = [self._emitted[arg] for arg in node.args]
+        v = args[0].v if node.dtype == BOOL else self._v.of(node.dtype)
+        return OPS[node.op].emit(v, *args, *node.attributes)
+
+
+def lower(v: Vectors, roots: Sequence[Node], bindings: Mapping[Node, Binding]) -> list[Vec]:
+    """Emit the roots for one vector of elements."""
+    return [*map(Lowering(v, bindings).value, roots)]

@@ -1,0 +1,207 @@
+"""The table of operations. Each row has a name, an emitter, a derivative and a cost.
+
+A row is also the function that builds its node: `ops.tanh(x)`. Names are NumPy's where it has the
+operation. Anything that can be written with these rows needs none of its own.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jitgen.dtypes import BOOL, DType
+from jitgen.expr.graph import CONSTANT, Node, Term, alike
+from jitgen.simd.maths import activations, exponentials
+from jitgen.simd.vectors import Vec, Vectors
+
+# From the result's gradient, the result, the operands and the attributes: each operand's gradient.
+Derivative = Callable[..., tuple[Node | None, ...]]
+
+
+class Op(NamedTuple):
+    name: str
+    emit: Callable[..., Any]  # takes the `Vectors`, each operand's lanes, then the attributes
+    derivative: Derivative | None
+    cost: int  # about how many vector instructions it takes
+    operands: int  # further arguments are attributes, which are fixed in the code
+    dtype: DType | None  # of the result, where that is not the operands'
+
+    def __call__(self, *arguments: Any) -> Node:
+        args = alike(*arguments[: self.operands])
+        return Node(self.name, self.dtype or args[0].dtype, args, arguments[self.operands :])
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(
+    name: str,
+    emit: Callable[..., Any],
+    derivative: Derivative | None = None,
+    *,
+    cost: int = 1,
+    operands: int = 1,
+    dtype: DType | None = None,
+) -> Op:
+    if name in OPS:
+        raise ValueError(f"there is an operation named {name} already")
+    OPS[name] = Op(name, emit, derivative, cost, operands, dtype)
+    return OPS[name]
+
+
+def on_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The emitter for a function that needs only its operands."""
+    return lambda _v, *arguments: function(*arguments)
+
+
+def _binary(name: str, function: Callable[..., Any], rule: Derivative | None, cost: int = 1) -> Op:
+    return define(name, on_lanes(function), rule, cost=cost, operands=2)
+
+
+def _function(
+    name: str, function: Callable[..., Vec], rule: Callable[..., Node | None], cost: int
+) -> Op:
+    """A function of one operand, whose rule gives just that operand's gradient."""
+    return define(name, on_lanes(function), lambda *given: (rule(*given),), cost=cost)
+
+
+def _flat(*_: object) -> None:
+    """The rule of a function that is constant between its steps."""
+
+
+# Values
+
+define(CONSTANT, Vectors.constant, cost=0, operands=0)
+define("bits", Vectors.bits, cost=0, operands=0)
+define("view", lambda v, x: x.view(v.dtype), cost=0)
+
+
+def bits(pattern: int, dtype: DType) -> Node:
+    return Node("bits", dtype, (), (pattern,))
+
+
+# Arithmetic
+
+_binary("add", operator.add, lambda g, y, a, b: (g, g))
+_binary("subtract", operator.sub, lambda g, y, a, b: (g, -g))
+_binary("multiply", operator.mul, lambda g, y, a, b: (g * b, g * a))
+_binary("divide", operator.truediv, lambda g, y, a, b: (g / b, -(g / b * y)), cost=4)
+define("negative", on_lanes(operator.neg), lambda g, y, x: (-g,))
+define("absolute", on_lanes(abs), lambda g, y, x: (where(x < 0, -g, where(x > 0, g, 0)),))
+multiply_add = define(  # c + a * b, rounded once where the ISA can
+    "multiply_add", Vectors.fma, lambda g, y, a, b, c: (g * b, g * a, g), operands=3
+)
+multiply_subtract = define(  # c - a * b
+    "multiply_subtract",
+    lambda v, a, b, c: v.fma(a, b, c, negate=True),
+    lambda g, y, a, b, c: (-(g * b), -(g * a), g),
+    operands=3,
+)
+sqrt = define("sqrt", Vectors.sqrt, lambda g, y, x: (g / (y + y),), cost=4)
+rint = _function("rint", lambda x: x.v.round(x), _flat, 1)
+
+# Bits. On truth values, these are the logical operations.
+
+_binary("bitwise_and", operator.and_, None)
+_binary("bitwise_or", operator.or_, None)
+_binary("bitwise_xor", operator.xor, None)
+define("invert", on_lanes(operator.invert))
+define("shift_bits_left", on_lanes(operator.lshift))
+define("shift_bits_right", on_lanes(operator.rshift))
+
+# Comparison and choice
+
+
+def _comparison(name: str, relation: str) -> Op:
+    return define(name, lambda v, a, b: v.compare(a, relation, b), operands=2, dtype=BOOL)
+
+
+_comparison("less", "<")
+_comparison("less_equal", "<=")
+equal = _comparison("equal", "==")
+not_equal = _comparison("not_equal", "!=")
+isnan = define("isnan", Vectors.is_nan, dtype=BOOL)
+define(
+    "where",
+    Vectors.where,
+    lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
+    operands=3,
+)
+
+
+def where(condition: Node, chosen: Term, other: Term) -> Node:
+    if condition.dtype != BOOL:
+        raise TypeError(f"a condition must be a truth value; got {condition.dtype}")
+    choices = alike(chosen, other)
+    return Node("where", choices[0].dtype, (condition, *choices))
+
+
+def _extreme(instruction: str) -> Callable[[Vec, Vec], Vec]:
+    def emit(a: Vec, b: Vec) -> Vec:
+        result = a.v.arithmetic(instruction, a, b)  # which is b where either is NaN
+        return a.v.where(a.v.is_nan(a), a, result) if a.v.dtype.is_float else result
+
+    return emit
+
+
+def _to_the_chosen(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """A tie gives each operand half, as PyTorch and JAX do."""
+    share = where(equal(a, b), g * 0.5, g)
+    return where(equal(y, a), share, 0), where(equal(y, b), share, 0)
+
+
+minimum = _binary("minimum", _extreme("MIN"), _to_the_chosen, cost=3)
+maximum = _binary("maximum", _extreme("MAX"), _to_the_chosen, cost=3)
+clip = _function(  # the bounds are attributes
+    "clip",
+    lambda x, low, high: x.v.clamp(x, low, high),
+    lambda g, y, x, low, high: where((x < low) | (x > high), 0, g),
+    2,
+)
+relu = _function(  # the slope below zero is an attribute
+    "relu",
+    activations.relu,
+    lambda g, y, x, slope: where(x > 0, g, g * slope if slope else 0),
+    2,
+)
+
+# Exponentials. A rule that uses only the result lets a backward pass keep less.
+
+
+def _sigmoid_rule(g: Node, y: Node, _x: Node) -> Node:
+    return g * (y * (1 - y))
+
+
+def _swish_rule(g: Node, _y: Node, x: Node, alpha: float) -> Node:
+    gate = sigmoid(x * alpha)
+    return g * (gate + x * alpha * (gate * (1 - gate)))
+
+
+exp = _function("exp", exponentials.exp, lambda g, y, x: g * y, 14)
+log = _function("log", exponentials.log, lambda g, y, x: g / x, 28)
+tanh = _function("tanh", activations.tanh, lambda g, y, x: g * (1 - y * y), 16)
+sigmoid = _function("sigmoid", exponentials.sigmoid, _sigmoid_rule, 22)
+gate_sigmoid = _function("gate_sigmoid", activations.gate_sigmoid, _sigmoid_rule, 17)
+swish = _function("swish", exponentials.swish, _swish_rule, 26)
+gelu = define("gelu", on_lanes(exponentials.gelu), cost=40)
+
+# Code that a user wrote
+
+
+class _Opaque:
+    """Stands in a node for a function. Its address tells it from every other that is alive."""
+
+    def __init__(self, emit: Callable[..., Sequence[Vec]]) -> None:
+        self.emit = emit
+
+
+define("opaque", lambda v, *given: given[-1].emit(v, *given[:-1]), cost=4)
+define("result", lambda _v, results, index: results[index], cost=0)
+
+
+def opaque(emit: Callable[..., Sequence[Vec]], operands: Sequence[Node], count: int) -> list[Node]:
+    """The results of `emit(v, *operands)`, which may name any instruction.
+
+    Such a graph has no derivative, and its digest holds in this process only.
+    """
+    call = Node("opaque", operands[0].dtype, tuple(operands), (_Opaque(emit),))
+    return [Node("result", call.dtype, (call,), (index,)) for index in range(count)]
