@@ -31,6 +31,7 @@ _EXPORTS = {
     "GRU": "jitgen.runtime.ops.rnn.layers",
     "LSTM": "jitgen.runtime.ops.rnn.layers",
     "RNN": "jitgen.runtime.ops.rnn.layers",
+    "Stream": "jitgen.runtime.ops.rnn.stream",
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
     "conv_backward_data": "jitgen.runtime.ops.conv.api",
@@ -84,8 +85,9 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.rnn.layers import GRU as GRU
     from jitgen.runtime.ops.rnn.layers import LSTM as LSTM
     from jitgen.runtime.ops.rnn.layers import RNN as RNN
+    from jitgen.runtime.ops.rnn.stream import Stream as Stream
 else:
-    __all__ = list(_EXPORTS)
+    __all__ = [name for name in _EXPORTS if name != "Stream"]  # it is there for pickles to name
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:

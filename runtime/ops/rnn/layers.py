@@ -127,7 +127,7 @@ class _Layer:
 
     def stream(self, batch: int = 1) -> Stream:
         """A function of one frame that carries the state."""
-        return Stream(self._current, batch)
+        return Stream(self, batch)
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters, by PyTorch's names."""
@@ -175,8 +175,8 @@ class _Layer:
         small._shortcuts = Shortcuts(state_dict.load(spec, stored))
         return small
 
-    def _current(self) -> Shortcuts:
-        return self._shortcuts
+    def _current(self) -> None:
+        """A stream pickled by jitgen 0.1.0 refers to its layer through this method."""
 
     @property
     def _spec(self) -> Spec:

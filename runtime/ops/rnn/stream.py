@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,48 +16,75 @@ from jitgen.runtime.machine.dispatch import target
 from jitgen.runtime.machine.threads import chosen
 from jitgen.runtime.ops.checks import integer, real_array
 from jitgen.runtime.ops.rnn import core, inputs
-from jitgen.runtime.ops.rnn.shortcut import Shortcuts
 
+if TYPE_CHECKING:
+    from jitgen.runtime.ops.rnn.layers import _Layer
+
+_PICKLE_VERSION = 1
 # The kind of call seen last, and a function that repeats it.
 _NOT_READY: tuple[object, Any] = None, None
+_REENTERED = (
+    "this stream is in the middle of a step; a signal handler or callback may read its state, "
+    "but not call, set or reset it"
+)
+
+_streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
 class Stream:
     """`step(x_t)` advances the state by one frame, with the layer's current weights.
 
-    A stream belongs to one thread at a time.
+    Threads that share a stream take turns. Make one with `layer.stream()`.
     """
 
-    def __init__(self, current: Callable[[], Shortcuts], batch: int) -> None:
-        spec = current().weights.spec
+    __module__ = "jitgen"  # so that a pickle names nothing private
+    # `vars` holds only what the user has put there.
+    __slots__ = ("__dict__", "__weakref__", "_layer", "_lock", "_ready", "_states", "_stepping")
+
+    def __init__(self, layer: _Layer, batch: int) -> None:
+        spec = layer._spec
         if spec.bidirectional or spec.reverse:
             raise ValueError("a stream runs forward in time; this layer also reads later frames")
-        self._current, self._spec = current, spec
-        rows = integer("batch", batch, 0)
-        self._layout = inputs.Layout(1, rows, batched=True, batch_first=spec.batch_first)
-        self._frame_shape = rows, spec.cell.inputs
-        self._states = inputs.fresh_states("state", spec, self._layout, None)
-        self._ready = _NOT_READY
+        layout = inputs.Layout(1, integer("batch", batch, 0), True, spec.batch_first)
+        self._start(layer, inputs.fresh_states("state", spec, layout, None))
+
+    def _start(self, layer: _Layer, states: list[Array]) -> None:
+        self._layer, self._states, self._ready = layer, states, _NOT_READY
+        self._unlock()
+        _streams.add(self)
+
+    def _unlock(self) -> None:
+        # Two steps at once would share scratch memory, and could wait for each other for ever.
+        self._lock, self._stepping = threading.RLock(), False
 
     def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
         """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
-        if type(x) is np.ndarray and attention is None:
-            situation, advance = self._ready
-            if situation == (x.shape, x.dtype, self._current(), target(), chosen()):
-                y: Array = advance(x)
-                return y
-        frame = real_array("x", x)
-        if self._frame_shape not in (frame.shape, (1, *frame.shape)):
-            raise ValueError(f"x must have shape {self._frame_shape}; got {frame.shape}")
-        shortcuts, states = self._current(), self._states
-        source, result = inputs.sequence_types(shortcuts.weights.spec, frame.dtype)
+        with self._lock:
+            if self._stepping:
+                raise RuntimeError(_REENTERED)
+            try:
+                self._stepping = True
+                if type(x) is np.ndarray and attention is None:
+                    situation, advance = self._ready
+                    if situation == (x.shape, x.dtype, self._layer._shortcuts, target(), chosen()):
+                        y: Array = advance(x)
+                        return y
+                return self._checked_step(x, attention)
+            finally:
+                self._stepping = False
+
+    def _checked_step(self, x: ArrayLike, attention: ArrayLike | None) -> Array:
+        shortcuts, states, layout = self._layer._shortcuts, self._states, self._layout
+        spec, frame = shortcuts.weights.spec, real_array("x", x)
+        if (shape := (layout.rows, spec.cell.inputs)) not in (frame.shape, (1, *frame.shape)):
+            raise ValueError(f"x must have shape {shape}; got {frame.shape}")
+        source, result = inputs.sequence_types(spec, frame.dtype)
         if attention is None and source.is_float:
             own = arrays.empty(frame.shape, np.float32)
             if shortcut := shortcuts.find(own, as_frame=True):
                 advance = shortcut.bound(own, states, arrays.NUMPY_TYPES[result])
                 self._ready = (frame.shape, frame.dtype, shortcuts, target(), chosen()), advance
                 return advance(frame)
-        layout = self._layout
         if attention is not None:
             attention = real_array("attention", attention)
             attention = inputs.shaped("attention", attention.reshape(-1), (layout.rows,))
@@ -63,31 +92,87 @@ class Stream:
         sequence = frame.reshape(layout.shape(frame.shape[-1]))
         hx = states if len(states) > 1 else states[0]
         y, final = core.forward(shortcuts.weights, sequence, hx, None, attention, exact_states=True)
-        self._hold(list(final) if len(states) > 1 else [final])
+        self._overwrite_states(list(final) if len(states) > 1 else [final])
         return y.reshape(*frame.shape[:-1], y.shape[-1])
+
+    @property
+    def _layout(self) -> inputs.Layout:
+        return inputs.Layout(1, self._states[0].shape[1], True, self._layer._spec.batch_first)
 
     @property
     def state(self) -> Any:
         """A float32 copy of `h`, or of `(h, c)`, shaped like the layer's `h_n`. It can be set."""
-        return self._layout.caller_states([s.copy() for s in self._states], np.dtype(np.float32))
+        return self._layout.caller_states(self._copy_states(), np.dtype(np.float32))
 
     @state.setter
     def state(self, value: inputs.States) -> None:
-        self._hold(inputs.fresh_states("state", self._spec, self._layout, value))
+        states = inputs.fresh_states("state", self._layer._spec, self._layout, value)
+        with self._lock:
+            if self._stepping:
+                raise RuntimeError(_REENTERED)
+            self._overwrite_states(states)
 
-    def _hold(self, states: list[Array]) -> None:
+    def reset(self, rows: Any = None) -> None:
+        """Zero the state of all rows, or of those that an index, a list or a mask picks."""
+        batch = self._layout.rows
+        try:
+            picked = np.arange(batch)[slice(None) if rows is None else rows]
+        except (IndexError, OverflowError, ValueError) as error:
+            raise ValueError(f"rows must pick from {batch} rows: {error}") from None
+        with self._lock:
+            if self._stepping:
+                raise RuntimeError(_REENTERED)
+            for state in self._states:
+                state[:, picked] = 0
+
+    def _copy_states(self) -> list[Array]:
+        with self._lock:
+            return [state.copy() for state in self._states]
+
+    def _overwrite_states(self, states: list[Array]) -> None:
         for own, state in zip(self._states, states, strict=True):
             own[...] = state  # in place, as a bound shortcut has its address
 
     def __getstate__(self) -> dict[str, Any]:
-        states = [state.copy() for state in self._states]
-        return vars(self) | {"_states": states, "_ready": _NOT_READY}
+        """Plain values only, so that a pickle outlives changes to the internals."""
+        return {
+            "version": _PICKLE_VERSION,
+            "layer": self._layer,
+            "states": self._copy_states(),
+            "attributes": dict(vars(self)),
+        }
 
-    def reset(self, rows: Any = None) -> None:
-        """Zero the state of all rows, or of those that an index, a list or a mask picks."""
-        try:
-            chosen = np.arange(self._layout.rows)[slice(None) if rows is None else rows]
-        except (IndexError, OverflowError, ValueError) as error:
-            raise ValueError(f"rows must pick from {self._layout.rows} rows: {error}") from None
-        for state in self._states:
-            state[:, chosen] = 0
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "version" not in state:
+            state = _upgraded(state)
+        if state["version"] != _PICKLE_VERSION:
+            raise ValueError(f"this stream has pickle version {state['version']}; upgrade jitgen")
+        # A layer that holds its own stream is still blank now, so nothing is read from it.
+        # The states are copied because a loader may hand over read-only or shared memory.
+        self._start(state["layer"], [np.array(s, np.float32, order="C") for s in state["states"]])
+        vars(self).update(state["attributes"])
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1, from the attributes that jitgen 0.1.0 pickled.
+
+    Such a pickle also builds a `Spec`, `Cell`, `DType` and `Layout`, by module and name, from
+    their fields at that time. Their values are ignored, but they must go on unpickling.
+    """
+    own = "_current", "_spec", "_layout", "_frame_shape", "_states", "_ready"
+    return {
+        "version": 1,
+        "layer": state["_current"].__self__,
+        "states": state["_states"],
+        "attributes": {name: value for name, value in state.items() if name not in own},
+    }
+
+
+def _unlock_streams() -> None:
+    """A forked child has none of the threads that were in a step."""
+    for stream in _streams:
+        stream._unlock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_streams)
