@@ -53,8 +53,8 @@ def run(path: Path | None = None) -> int:
     if wrong:
         print(f"\nFAILED: {', '.join(wrong)} differed from NumPy's float64 by over {_TOLERANCE}.")
         return 1
-    made = jitgen.cache_info()
-    print(f"\nAll match NumPy's float64, with {made.generated} kernels of {made.code_bytes} bytes.")
+    code_bytes = jitgen.cache_info().code_bytes
+    print(f"\nAll match NumPy's float64, with {code_bytes} bytes of generated code.")
     print("Next: `jitgen dump gru-lbr-bwd` shows one, and `jitgen bench` times them with care.")
     return 0
 

@@ -3,6 +3,7 @@
 import importlib
 import os
 import threading
+import time
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -10,6 +11,9 @@ __version__ = "0.1.0"
 # In a checkout, the other layers are folders beside this one rather than inside it.
 if not os.path.isdir(os.path.join(__path__[0], "runtime")):
     __path__.append(os.path.dirname(__path__[0]))
+
+# Source that changes after this moment may differ from the modules in memory.
+_import_time_ns = time.time_ns()
 
 # Held while jitgen imports a module or generates code. A fork waits for it: the child would inherit
 # import locks that none of its threads can release.

@@ -59,7 +59,9 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "run each kernel, check it against NumPy, and time both")
     demo.add_argument("file", nargs="?", type=Path, help="an .npy or .npz with data of your own")
-    command("info", _info, "show the CPU, its ISA levels and the encoder")
+    command("info", _info, "show the CPU, its ISA levels, the encoder and the disk cache")
+    cache = command("cache", _clear_cache, "manage the kernels kept on disk")
+    cache.add_argument("action", choices=["clear"], help="remove them all")
     dump = command("dump", _dump, "print a kernel's code, for any ISA on any host")
     kernels = dump.add_subparsers(dest="kernel", metavar="KERNEL", required=True)
     for name, entry in KERNELS.items():
@@ -131,6 +133,8 @@ def _demo(args: argparse.Namespace) -> int:
 def _info(_: argparse.Namespace) -> int:
     import cpuinfo
 
+    from jitgen.runtime.machine import cache_folder
+
     native = jitgen.supported_isas()
     others = " ".join(level.name for level in LEVELS if level.name not in native)
     if others and find_spec("bochscpu") is None:
@@ -150,8 +154,19 @@ def _info(_: argparse.Namespace) -> int:
         "emulated isas": others or "none needed",
         "active isa": jitgen.active_isa() if native else "none",
         "encoder": encoder,
+        "disk cache": cache_folder.summary(),
     }
     print("\n".join(f"{name}: {value}" for name, value in lines.items()))
+    return 0
+
+
+def _clear_cache(_: argparse.Namespace) -> int:
+    from jitgen.runtime.machine import cache_folder
+
+    if folder := cache_folder.path():
+        print(f"Removed {cache_folder.clear()} kernels from {folder}")
+    else:
+        print("The disk cache is off, so nothing was removed")
     return 0
 
 

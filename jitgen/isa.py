@@ -1,16 +1,18 @@
 """ISA levels: named sets of CPU features that a kernel may be generated for."""
 
-from dataclasses import dataclass
+from typing import Final
 
 
-@dataclass(frozen=True, eq=False)
 class Isa:
     """A feature set. Levels are not a chain: `avx512` does not imply `avx2_vnni`."""
 
-    name: str
-    features: frozenset[str]
-    vector_bytes: int
-    vector_registers: int
+    def __init__(
+        self, name: str, features: frozenset[str], vector_bytes: int, vector_registers: int
+    ) -> None:
+        self.name: Final = name
+        self.features: Final = features
+        self.vector_bytes: Final = vector_bytes
+        self.vector_registers: Final = vector_registers
 
     def __repr__(self) -> str:
         return self.name

@@ -27,6 +27,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if ceiling := config.getoption("--emulate-above"):
         os.environ["JITGEN_MAX_ISA"] = ceiling
+    # A kernel found on disk would escape the check below, and the user's cache is not for tests.
+    os.environ["JITGEN_CACHE_DIR"] = "off"
     linker.link = _checked(linker.link)
 
 

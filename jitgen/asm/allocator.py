@@ -1,4 +1,4 @@
-"""The register pool: a linear scan gives each virtual register a real one, or a stack slot."""
+"""Register allocation: a linear scan gives each virtual register a real one, or a stack slot."""
 
 import math
 from collections import defaultdict
@@ -6,12 +6,19 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from jitgen.asm.abi import Abi, Frame
-from jitgen.asm.liveness import COPIES, Declaration, Interval, live_intervals
-from jitgen.asm.operands import Bank, Instruction, Masked, Memory, Operand, Register, Statement
+from jitgen.asm.builder import Declaration
+from jitgen.asm.liveness import COPIES, Interval, live_intervals
+from jitgen.asm.operands import (
+    TOUCH,
+    Bank,
+    Instruction,
+    Masked,
+    Memory,
+    Operand,
+    Register,
+    Statement,
+)
 from jitgen.isa import Isa
-
-# A pseudo-instruction that keeps its operands live, for registers that are used implicitly.
-TOUCH = "TOUCH"
 
 _ONLY_READ = frozenset({"CMP", "TEST", "DIV", TOUCH})
 _WRITE_ALL = ("XCHG", "XADD")
@@ -40,11 +47,11 @@ def allocate(
             resident = [interval for interval in resident if interval not in evicted]
             for interval in evicted:
                 slots[interval.register.number] = frame.reserve(interval.register.size)
-                for position in interval.mentions:
-                    brief = Interval(interval.register, None, 2 * position, 2 * position + 1)
-                    brief.weight = math.inf
-                    reloads[position].append(brief)
-                    resident.append(brief)
+                for position in interval.uses:
+                    reload = Interval(interval.register, None, 2 * position, 2 * position + 1)
+                    reload.weight = math.inf
+                    reloads[position].append(reload)
+                    resident.append(reload)
         used.update((bank, interval.physical) for interval in resident)
 
     numbers = {number: interval.physical for number, interval in intervals.items()}
@@ -53,9 +60,11 @@ def allocate(
         if type(statement) is not Instruction:
             result.append(statement)
         elif position in reloads:
-            numbers.update((brief.register.number, brief.physical) for brief in reloads[position])
-            spilled = [brief.register for brief in reloads[position]]
-            expanded = _through_memory(statement, spilled, slots, isa)
+            numbers.update(
+                (reload.register.number, reload.physical) for reload in reloads[position]
+            )
+            spilled = [reload.register for reload in reloads[position]]
+            expanded = _with_spill_code(statement, spilled, slots, isa)
             result += [kept for step in expanded if (kept := _rename(step, numbers))]
         elif renamed := _rename(statement, numbers):
             result.append(renamed)
@@ -82,7 +91,7 @@ def _scan(intervals: list[Interval], pool: tuple[int, ...]) -> dict[Interval, No
             if number not in holders or holders[number].end < start:
                 break
         else:
-            victim = min([interval, *(holders[n] for n in allowed)], key=_worth_keeping)
+            victim = min([interval, *(holders[n] for n in allowed)], key=_spill_cost)
             if victim.weight == math.inf:
                 raise ValueError("an instruction needs more registers than the ISA has")
             evicted[victim] = None
@@ -94,12 +103,12 @@ def _scan(intervals: list[Interval], pool: tuple[int, ...]) -> dict[Interval, No
     return evicted
 
 
-def _worth_keeping(interval: Interval) -> float:
+def _spill_cost(interval: Interval) -> float:
     # Evicting a short interval frees its register for hardly any time.
     return interval.weight / (interval.end - interval.start + 1)
 
 
-def _through_memory(
+def _with_spill_code(
     instruction: Instruction, spilled: list[Register], slots: Mapping[int, Memory], isa: Isa
 ) -> list[Instruction]:
     """The instruction between loads and stores of its spilled registers."""

@@ -6,23 +6,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitgen.asm import linker
 from jitgen.asm.abi import active_abi, entry_and_exit
-from jitgen.asm.allocator import TOUCH, allocate
-from jitgen.asm.arguments import ArgumentType, offset_of
-from jitgen.asm.operands import RAX, Align, Bank, Data, Label, Memory, Register, Statement, gpr
+from jitgen.asm.arguments import ArgumentType, layout, offset_of
+from jitgen.asm.builder import Builder
+from jitgen.asm.operands import (
+    RAX,
+    TOUCH,
+    Align,
+    Bank,
+    Data,
+    Label,
+    Memory,
+    Register,
+    Statement,
+    gpr,
+)
+from jitgen.asm.program import Kernel as Kernel
 from jitgen.asm.scalars import Condition, Int, Integer, Source
-from jitgen.asm.stream import Stream
 from jitgen.isa import Isa
 
 _MXCSR_FLUSH_TO_ZERO = 0x9FC0  # FTZ and DAZ, round to nearest, all exceptions masked
-
-
-class Kernel(NamedTuple):
-    """What a generator returns: machine code, and the struct that it takes."""
-
-    program: linker.Program
-    arguments: ArgumentType
 
 
 class Loop(NamedTuple):
@@ -43,10 +46,10 @@ class Arguments:
         return self._address.at(offset_of(self._declared, field))
 
     def __getattr__(self, field: str) -> Int:
-        return Int(self._address.stream, self[field])
+        return Int(self._address.builder, self[field])
 
 
-class Assembler(Stream):
+class Assembler(Builder):
     """Builds one kernel. Emit its body, then call `finish`."""
 
     def __init__(
@@ -175,12 +178,17 @@ class Assembler(Stream):
 
     def finish(self) -> Kernel:
         """Allocate registers, add the prologue, epilogue and constants, and encode."""
+        # Not imported by a process that finds all its kernels on disk.
+        from jitgen.asm.allocator import allocate
+        from jitgen.asm.linker import link
+
         if self.flush_subnormals:
             self.simd("LDMXCSR", self._caller_mxcsr)
         body, used = allocate(self.statements, self.declarations, self.isa, self.abi, self.frame)
         prologue, epilogue = entry_and_exit(self.abi, self.isa, self.frame, used)
         statements = [*prologue, *body, *epilogue, *self._constant_table()]
-        return Kernel(linker.link(self.name, self.isa, statements), self._arguments)
+        arguments = layout(self._arguments)  # type: ignore[arg-type]
+        return Kernel(link(self.name, self.isa, statements), arguments)
 
     def _constant_table(self) -> Iterator[Statement]:
         offset = None

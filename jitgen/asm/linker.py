@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from jitgen.asm.operands import (
     Operand,
     Statement,
 )
+from jitgen.asm.program import PlacedStatement, Program
 from jitgen.isa import Isa
 
 if TYPE_CHECKING:
@@ -30,46 +31,6 @@ if TYPE_CHECKING:
 
 # Code is loaded at a multiple of this, so no coarser alignment can be promised.
 LOAD_ALIGNMENT = 64
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Program:
-    """A kernel's machine code, which is entered at offset 0, and its listings."""
-
-    name: str
-    isa: str
-    encoder: str
-    code: bytes
-    _statements: tuple[Statement, ...]
-    _offsets: array[int]  # of each statement, and then of the end
-
-    def __repr__(self) -> str:
-        return f"<Program {self.name} for {self.isa}, {len(self.code)} bytes>"
-
-    def statements(self) -> Iterator[tuple[int, Statement, bytes]]:
-        """Each statement with its offset and its bytes."""
-        for statement, start, stop in zip(self._statements, self._offsets, self._offsets[1:]):
-            yield start, statement, self.code[start:stop]
-
-    def instructions(self) -> Iterator[tuple[int, Instruction, bytes]]:
-        """Each instruction with its offset and its bytes."""
-        for offset, statement, code in self.statements():
-            if isinstance(statement, Instruction):
-                yield offset, statement, code
-
-    @cached_property
-    def asm(self) -> str:
-        """A listing in Intel syntax, with offsets, labels, comments and the constant table."""
-        from jitgen.asm.listing import intel_listing
-
-        return intel_listing(self.name, self.isa, list(self.statements()))
-
-    @cached_property
-    def gas(self) -> str:
-        """Source that GNU as assembles to the same instructions, under a global symbol."""
-        from jitgen.asm.listing import gas_source
-
-        return gas_source(self.name, self.isa, list(self.statements()))
 
 
 def link(
@@ -91,7 +52,15 @@ def link(
         code, offsets = layout.finish()
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
-    return Program(name, isa.name, encoder, code, tuple(layout.statements), array("I", offsets))
+    placed = partial(_placed, tuple(layout.statements), array("I", offsets), code)
+    return Program(name, isa.name, encoder, code, placed)
+
+
+def _placed(
+    statements: Sequence[Statement], offsets: Sequence[int], code: bytes
+) -> Iterator[PlacedStatement]:
+    for statement, start, stop in zip(statements, offsets, offsets[1:]):
+        yield start, statement, code[start:stop]
 
 
 @dataclass

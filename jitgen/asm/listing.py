@@ -8,13 +8,13 @@ import iced_x86 as iced
 
 from jitgen.asm.encoding.forms import features_of
 from jitgen.asm.encoding.syntax import memory_of
-from jitgen.asm.operands import Align, Comment, Data, Instruction, Label, Statement
+from jitgen.asm.operands import Align, Comment, Data, Instruction, Label
+from jitgen.asm.program import PlacedStatement
 
-_Placed = Sequence[tuple[int, Statement, bytes]]
 _DATA_ROW_BYTES = 32
 
 
-def intel_listing(name: str, isa: str, statements: _Placed) -> str:
+def intel_listing(name: str, isa: str, statements: Sequence[PlacedStatement]) -> str:
     labels = _label_names(statements)
     formatter = _formatter(iced.Formatter(iced.FormatterSyntax.MASM))
     formatter.memory_size_options = iced.MemorySizeOptions.ALWAYS
@@ -36,7 +36,7 @@ def intel_listing(name: str, isa: str, statements: _Placed) -> str:
     return "\n".join(lines) + "\n"
 
 
-def gas_source(name: str, isa: str, statements: _Placed) -> str:
+def gas_source(name: str, isa: str, statements: Sequence[PlacedStatement]) -> str:
     """In AT&T syntax, where no label can be mistaken for a register or an operator."""
     labels = {label: ".L" + text for label, text in _label_names(statements).items()}
     formatter = _formatter(iced.Formatter(iced.FormatterSyntax.GAS))
@@ -93,7 +93,7 @@ def _identifier(name: str) -> str:
     return text if text and not text[0].isdigit() else "_" + text
 
 
-def _label_names(statements: _Placed) -> dict[Label, str]:
+def _label_names(statements: Sequence[PlacedStatement]) -> dict[Label, str]:
     """A distinct name for each label: the second `loop` is `loop.2`."""
     names = {}
     counts: dict[str, int] = {}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from jitgen.asm.builder import Declaration
 from jitgen.asm.operands import (
     FIRST_VIRTUAL,
     Instruction,
@@ -16,13 +16,7 @@ from jitgen.asm.operands import (
 )
 
 COPIES = frozenset({"MOV", "MOVAPS", "VMOVAPS"})
-_LOOP_WEIGHT = 8.0  # assumed trips of a loop
-
-
-class Declaration(NamedTuple):
-    register: Register
-    position: int  # statements before it; a register declared inside a loop lasts one trip
-    pinned: int | None  # the physical register that an instruction demands
+_LOOP_WEIGHT = 8.0  # assumed iterations of a loop
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +28,7 @@ class Interval:
     start: int = 0
     end: int = 0
     weight: float = 0.0
-    mentions: list[int] = field(default_factory=list)
+    uses: list[int] = field(default_factory=list)
     copy_of: "Interval | None" = None
     physical: int = -1
 
@@ -55,7 +49,7 @@ def registers_in(operands: Sequence[Operand]) -> Iterator[Register]:
 def live_intervals(
     statements: Sequence[Statement], declarations: Sequence[Declaration]
 ) -> dict[int, Interval]:
-    """An interval for each virtual register that is mentioned, by its number."""
+    """An interval for each virtual register that is used, by its number."""
     intervals: dict[int, Interval] = {}
     loops = _enclosing_loops(statements)
     for position, statement in enumerate(statements):
@@ -72,16 +66,16 @@ def live_intervals(
                 source = statement.operands[-1]
                 if statement.mnemonic in COPIES and type(source) is Register:
                     interval.copy_of = intervals.get(source.number)
-            elif interval.mentions[-1] == position:
+            elif interval.uses[-1] == position:
                 continue
-            interval.mentions.append(position)
+            interval.uses.append(position)
             interval.weight += weight
 
     for number, interval in intervals.items():
         declared_at = declarations[number - FIRST_VIRTUAL].position
-        first, last = interval.mentions[0], interval.mentions[-1]
+        first, last = interval.uses[0], interval.uses[-1]
         interval.start, interval.end = 2 * first + 1, max(2 * last, 2 * first + 1)
-        # A register from outside a loop carries its value through every trip.
+        # A register from outside a loop carries its value through every iteration.
         for top, _ in loops[first]:
             if top >= declared_at:
                 interval.start = min(interval.start, 2 * top)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # Register numbers from here up are placeholders, which the allocator replaces with real ones.
 FIRST_VIRTUAL = 32
+# A pseudo-instruction that keeps its operands live, for registers that are used implicitly.
+TOUCH = "TOUCH"
 
 
 class Bank(IntEnum):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, NoReturn
 
-from jitgen.asm.allocator import TOUCH
-from jitgen.asm.operands import RAX, RCX, RDX, Bank, Label, Memory, Register
-from jitgen.asm.stream import Stream, Value
+from jitgen.asm.builder import Builder, Value
+from jitgen.asm.operands import RAX, RCX, RDX, TOUCH, Bank, Label, Memory, Register
 
 _OPPOSITE = {"E": "NE", "NE": "E", "L": "GE", "GE": "L", "G": "LE", "LE": "G"}
 
@@ -14,22 +13,27 @@ _OPPOSITE = {"E": "NE", "NE": "E", "L": "GE", "GE": "L", "G": "LE", "LE": "G"}
 class Int(Value):
     """A signed 64-bit value. `a + b` takes a new register; `a += b` and `a.set(b)` reuse a's."""
 
-    __slots__ = ("stream",)
+    __slots__ = ("builder",)
     operand: Register
 
     def __init__(
-        self, stream: Stream, value: Source | None = None, *, pinned: Register | None = None
+        self, builder: Builder, value: Source | None = None, *, pinned: Register | None = None
     ) -> None:
-        self.stream = stream
-        self.operand = stream.register(Bank.GPR, 8, pinned)
+        self.builder = builder
+        self.operand = builder.register(Bank.GPR, 8, pinned)
         if value is not None:
             self.set(value)
 
+    @property
+    def stream(self) -> Builder:
+        """The name that `builder` had in version 0.1."""
+        return self.builder
+
     def set(self, value: Source) -> None:
-        self.stream.emit("MOV", self, value)
+        self.builder.emit("MOV", self, value)
 
     def copy(self) -> Int:
-        return Int(self.stream, self)
+        return Int(self.builder, self)
 
     def low(self, size: int) -> Register:
         """The register's low `size` bytes."""
@@ -44,10 +48,10 @@ class Int(Value):
     def encodable(self, value: Source) -> Source:
         """The value as a second operand: immediates have only 32 bits."""
         too_wide = isinstance(value, int) and not -(2**31) <= value < 2**31
-        return Int(self.stream, value) if too_wide else value
+        return Int(self.builder, value) if too_wide else value
 
     def _update(self, mnemonic: str, value: Source) -> Int:
-        self.stream.emit(mnemonic, self, self.encodable(value))
+        self.builder.emit(mnemonic, self, self.encodable(value))
         return self
 
     def __iadd__(self, other: Source) -> Int:
@@ -59,11 +63,11 @@ class Int(Value):
     def __imul__(self, other: Source) -> Int:
         other = self.encodable(other)
         if not isinstance(other, int):
-            self.stream.emit("IMUL", self, other)
+            self.builder.emit("IMUL", self, other)
         elif not _is_power_of_two(other):
-            self.stream.emit("IMUL", self, self, other)
+            self.builder.emit("IMUL", self, self, other)
         elif other > 1:
-            self.stream.emit("SHL", self, other.bit_length() - 1)
+            self.builder.emit("SHL", self, other.bit_length() - 1)
         return self
 
     def __add__(self, other: Source) -> Int:
@@ -78,11 +82,11 @@ class Int(Value):
     __radd__, __rmul__ = __add__, __mul__
 
     def __rsub__(self, other: int) -> Int:
-        return Int(self.stream, other).__isub__(self)
+        return Int(self.builder, other).__isub__(self)
 
     def __neg__(self) -> Int:
         result = self.copy()
-        self.stream.emit("NEG", result)
+        self.builder.emit("NEG", result)
         return result
 
     def __and__(self, other: Source) -> Int:
@@ -96,8 +100,8 @@ class Int(Value):
 
     def _shifted(self, mnemonic: str, count: Integer) -> Int:
         result = self.copy()
-        amount = Int(self.stream, count, pinned=RCX).low(1) if isinstance(count, Int) else count
-        self.stream.emit(mnemonic, result, amount)
+        amount = Int(self.builder, count, pinned=RCX).low(1) if isinstance(count, Int) else count
+        self.builder.emit(mnemonic, result, amount)
         return result
 
     def __lshift__(self, count: Integer) -> Int:
@@ -110,10 +114,10 @@ class Int(Value):
         """Quotient and remainder. Neither operand may be negative."""
         if isinstance(divisor, int) and _is_power_of_two(divisor):
             return self // divisor, self % divisor
-        divisor = divisor if isinstance(divisor, Int) else Int(self.stream, divisor)
-        quotient, remainder = Int(self.stream, self, pinned=RAX), Int(self.stream, 0, pinned=RDX)
-        self.stream.emit("DIV", divisor)
-        self.stream.emit(TOUCH, quotient, remainder)
+        divisor = divisor if isinstance(divisor, Int) else Int(self.builder, divisor)
+        quotient, remainder = Int(self.builder, self, pinned=RAX), Int(self.builder, 0, pinned=RDX)
+        self.builder.emit("DIV", divisor)
+        self.builder.emit(TOUCH, quotient, remainder)
         return quotient.copy(), remainder.copy()
 
     def __floordiv__(self, divisor: Integer) -> Int:
@@ -148,9 +152,9 @@ class Int(Value):
 
     def set_if(self, condition: Condition, value: Source) -> None:
         """Take the value where the condition holds, without a branch."""
-        value = Int(self.stream, value) if isinstance(value, int) else value
+        value = Int(self.builder, value) if isinstance(value, int) else value
         condition.compare()
-        self.stream.emit("CMOV" + condition.code, self, value)
+        self.builder.emit("CMOV" + condition.code, self, value)
 
     def at_most(self, limit: Source) -> Int:
         result = self.copy()
@@ -181,11 +185,11 @@ class Condition(NamedTuple):
         return Condition(_OPPOSITE[self.code], self.left, self.right)
 
     def compare(self) -> None:
-        self.left.stream.emit("CMP", self.left, self.left.encodable(self.right))
+        self.left.builder.emit("CMP", self.left, self.left.encodable(self.right))
 
     def jump_to(self, label: Label) -> None:
         self.compare()
-        self.left.stream.emit("J" + self.code, label)
+        self.left.builder.emit("J" + self.code, label)
 
 
 def _is(value: Source, number: int) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NoReturn
 
+from jitgen.asm.builder import Value
 from jitgen.asm.operands import Bank, Memory, Register
-from jitgen.asm.stream import Value
 from jitgen.dtypes import DType
 from jitgen.simd import transfer
 

@@ -39,7 +39,7 @@ def pixel_tiles(
 
 def output_of(pixels: Int, row: int) -> Int:
     """Where one of a tile's rows goes."""
-    return Int(pixels.stream, pixels.at(row * ENTRY_BYTES + 8))
+    return Int(pixels.builder, pixels.at(row * ENTRY_BYTES + 8))
 
 
 def lane_counts(columns: int, lanes: int) -> list[int]:

@@ -242,5 +242,5 @@ class Multiplication(NamedTuple):
 def _fetch(cursors: list[tuple[Int, int]]) -> None:
     for cursor, nbytes in cursors:
         for offset in range(0, nbytes, CACHE_LINE):
-            cursor.stream.PREFETCHT1(cursor.at(offset))
+            cursor.builder.PREFETCHT1(cursor.at(offset))
         cursor += nbytes

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from jitgen.asm.allocator import TOUCH
 from jitgen.asm.assembler import Assembler, Kernel
-from jitgen.asm.operands import RAX, RBX, RCX, RDX, Register
+from jitgen.asm.operands import RAX, RBX, RCX, RDX, TOUCH, Register
 from jitgen.asm.scalars import Int, Source
-from jitgen.isa import SSE41
+from jitgen.isa import Isa
 
 
 class QueryArguments(NamedTuple):
@@ -15,9 +14,9 @@ class QueryArguments(NamedTuple):
     answer: int  # receives eax, ebx, ecx and edx, 4 bytes each
 
 
-def generate(instruction: str) -> Kernel:
+def generate(instruction: str, isa: Isa) -> Kernel:
     """A stub around "CPUID" or "XGETBV"."""
-    asm = Assembler(instruction.lower(), SSE41, QueryArguments)
+    asm = Assembler(instruction.lower(), isa, QueryArguments)
     starts: dict[Register, Source] = {RAX: asm.args["eax"], RBX: 0, RCX: asm.args["ecx"], RDX: 0}
     registers = [Int(asm, start, pinned=register) for register, start in starts.items()]
     asm.emit(instruction)

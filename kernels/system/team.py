@@ -8,9 +8,8 @@ that is under way: one that is asleep, descheduled or absent slows the team but 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitgen.asm.allocator import TOUCH
 from jitgen.asm.assembler import Assembler
-from jitgen.asm.operands import RAX
+from jitgen.asm.operands import RAX, TOUCH
 from jitgen.asm.scalars import Int, Integer
 from jitgen.kernels.system.workers import spin
 

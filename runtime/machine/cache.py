@@ -1,4 +1,4 @@
-"""The bounded, thread-safe cache of loaded kernels."""
+"""The bounded, thread-safe cache of loaded kernels, in front of the disk cache."""
 
 import functools
 import time
@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jitgen import _setup_lock
-from jitgen.asm.assembler import Kernel
+from jitgen.asm.program import Kernel
 from jitgen.isa import Isa
-from jitgen.runtime.machine import dispatch, inspection, settings
+from jitgen.runtime.machine import disk_cache, dispatch, inspection, settings
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 
 Config = TypeVar("Config", bound=Hashable)
-Plan = TypeVar("Plan")
+Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 
 _DEFAULT_KERNELS = 512
@@ -23,7 +23,7 @@ _PLANS = 1024
 
 
 class CacheInfo(NamedTuple):
-    generated: int  # kernels so far
+    generated: int  # kernels so far, not counting those found on disk
     code_bytes: int  # of those still in memory
 
 
@@ -40,16 +40,17 @@ def load(
     """The kernel that `generate` makes of `config`, for the active target unless one is given."""
     global _generated
     target = target or dispatch.target()
-    key = (generate, config, target)
+    key = (generate, config, repr(config), target)  # 0.0 equals -0.0, but their code differs
     with _setup_lock:
         limit = capacity()
         function = _alive.get(key)
         if function is None:
             start = time.perf_counter()
-            kernel = generate(config, target.isa)
-            inspection.generated(kernel.program, config, time.perf_counter() - start)
+            kernel, is_new = disk_cache.fetch(generate, config, target.isa)
+            event = "generate" if is_new else "load"
+            inspection.report(event, kernel.program, config, time.perf_counter() - start)
             function = _alive[key] = Function(kernel, emulate=target.emulate)
-            _generated += 1
+            _generated += is_new
         _recent[key] = function
         _recent.move_to_end(key)
         if len(_recent) > limit:
@@ -59,7 +60,7 @@ def load(
     return function
 
 
-def planned(prepare: Callable[Parameters, Plan]) -> Callable[Parameters, Plan]:
+def planned(prepare: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Memoise a function whose results hold kernels. An eviction drops them, to free the code."""
     memoised: Any = functools.lru_cache(maxsize=_PLANS)(prepare)
     _plan_caches.append(memoised)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from jitgen import _setup_lock
 from jitgen.kernels.system import cpuid
-from jitgen.runtime.machine.native import Function, ffi
+from jitgen.runtime.machine.disk_cache import system_function
+from jitgen.runtime.machine.native import ffi
 
 Query = Callable[[int, int], tuple[int, ...]]
 
@@ -120,8 +120,7 @@ def usable_features(identify: Query, control_register: Query) -> frozenset[str]:
 
 @cache
 def _stub(instruction: str) -> Query:
-    with _setup_lock:
-        function = Function(cpuid.generate(instruction))
+    function = system_function(cpuid.generate, instruction)
 
     def query(eax: int, ecx: int) -> tuple[int, ...]:
         answer = ffi.new("uint32_t[4]")

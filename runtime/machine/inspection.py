@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from jitgen.asm.linker import Program
+from jitgen.asm.program import Program
 from jitgen.runtime.machine import settings, tracing
 from jitgen.runtime.machine.pages import ExecutablePages
 
@@ -36,13 +36,13 @@ def switches() -> Switches:
     )
 
 
-def generated(program: Program, config: object, seconds: float) -> None:
+def report(event: str, program: Program, config: object, seconds: float) -> None:
     """Log and dump a kernel that is about to enter the cache."""
     verbose, folder, _ = switches()
     if verbose:
         if _logged_call not in tracing.observers:
             tracing.observers.append(_logged_call)
-        _log("generate", program, f"{1e3 * seconds:.1f} ms {len(program.code)} bytes {config}")
+        _log(event, program, f"{1e3 * seconds:.1f} ms {len(program.code)} bytes {config}")
     if folder:
         name = "".join(letter if letter.isalnum() else "_" for letter in program.name)
         stem = f"{os.getpid()}-{next(_dumped):03d}-{name}-{program.isa}"

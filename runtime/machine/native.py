@@ -5,8 +5,7 @@ from typing import Any
 
 import _cffi_backend
 
-from jitgen.asm.arguments import layout
-from jitgen.asm.assembler import Kernel
+from jitgen.asm.program import Kernel
 from jitgen.runtime.machine import inspection, tracing
 from jitgen.runtime.machine.pages import ExecutablePages
 
@@ -29,7 +28,7 @@ class Function:
 
     def __init__(self, kernel: Kernel, *, emulate: bool = False) -> None:
         self.program, self.emulated = kernel.program, emulate
-        self.pack = layout(kernel.arguments).pack  # type: ignore[arg-type]
+        self.pack = kernel.arguments.pack
         self._pages = ExecutablePages(kernel.program.code)
         self.address = self._pages.address
         inspection.mapped(kernel.program, self._pages)

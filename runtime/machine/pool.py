@@ -7,10 +7,10 @@ import threading
 
 import numpy as np
 
-from jitgen.isa import SSE41
 from jitgen.kernels.system import workers
 from jitgen.runtime.machine import arrays
-from jitgen.runtime.machine.native import Function, ffi
+from jitgen.runtime.machine.disk_cache import system_function
+from jitgen.runtime.machine.native import ffi
 
 MAX_THREADS = 256
 _ROOM_FOR_A_THREAD = 2**26  # bytes: its stack, with plenty to spare
@@ -32,8 +32,8 @@ class Pool:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._lead = Function(workers.generate_lead(None, SSE41))
-        self._serve = Function(workers.generate_serve(None, SSE41))
+        self._lead = system_function(workers.generate_lead)
+        self._serve = system_function(workers.generate_serve)
         self._alarms: list[threading.Lock] = []
         # Never freed, as a daemon thread may poll its mailbox while the interpreter exits.
         boxes = np.zeros((MAX_THREADS + 1, workers.MAILBOX_BYTES), np.uint8)

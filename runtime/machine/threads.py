@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from jitgen import _setup_lock
 from jitgen.asm.arguments import layout
-from jitgen.isa import SSE41
 from jitgen.kernels.system import workers
 from jitgen.runtime.machine import dispatch, settings, tracing
 from jitgen.runtime.machine.cores import available_cores
+from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import MAX_THREADS, YIELD_FUNCTION, Pool
 
@@ -125,8 +125,7 @@ def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
 @cache
 def join_kernel() -> Function:
     """What each of another library's threads calls with a job, to work on it."""
-    with _setup_lock:
-        return Function(workers.generate_join(None, SSE41))
+    return system_function(workers.generate_join)
 
 
 @cache

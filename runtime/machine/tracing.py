@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 
-from jitgen.asm.linker import Program
+from jitgen.asm.program import Program
 
 Observer = Callable[[Program], AbstractContextManager[None]]
 

@@ -5,8 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from jitgen.asm.allocator import TOUCH
-from jitgen.asm.operands import RSP, Bank, Instruction, Memory, Register, gpr
+from jitgen.asm.operands import RSP, TOUCH, Bank, Instruction, Memory, Register, gpr
 from jitgen.dtypes import S32
 from jitgen.simd.vectors import Vectors
 from tests.asm.building import assembler, finish

@@ -1,4 +1,4 @@
-"""Turns one instruction into bytes for one ISA level, and remembers the result."""
+"""Turns one instruction into bytes for one ISA level, and memoises the result."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Encoder:
         self.name = name
         self.memo: dict[Instruction, Encoded] = {}
         self._jumps: dict[str, tuple[bytes, bytes]] = {}
-        self._plan = lru_cache(maxsize=4096)(self._make_plan)
+        self._forms_of = lru_cache(maxsize=4096)(self._find_forms)
 
     def encode(self, instruction: Instruction) -> Encoded:
         """Encode anything but a jump to a label, or raise an error that says why not."""
@@ -53,7 +53,7 @@ class Encoder:
             self._jumps[mnemonic] = short, near
         return self._jumps[mnemonic]
 
-    def _make_plan(
+    def _find_forms(
         self, pattern: Instruction, jump_kind: str | None
     ) -> tuple[tuple[Form, ...], Template | None]:
         forms = find_forms(pattern, self.isa)
@@ -68,7 +68,7 @@ class Encoder:
     def _encode(self, instruction: Instruction, jump_kind: str | None = None) -> Encoded:
         try:
             operands, pattern = parse(instruction)
-            forms, template = self._plan(pattern, jump_kind)
+            forms, template = self._forms_of(pattern, jump_kind)
             if not forms:
                 return Encoded(instruction, b"", self.name, 0)
             code, name = template and template.encode(operands), "peachpy"

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitgen.isa import SSE41
 from jitgen.kernels.system.replay import Node, generate
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.arrays import Array, address
-from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.pool import MAX_THREADS
 from jitgen.runtime.ops.ort import c_api, library, replay
 from jitgen.runtime.ops.ort.c_api import DTYPES, Api, ffi
@@ -166,7 +165,7 @@ def _behaviour(api: Api) -> dict[str, Any]:
     functions["memmove"] = ctypes.cast(libc.memmove, ctypes.c_void_p).value or 0
     return {
         "CreateKernelV2": callback("size_t (*)(void *, void *, size_t, int64_t *)", create),
-        "KernelComputeV2": ffi.cast("void *", _immortal(Function(generate(None, SSE41))).address),
+        "KernelComputeV2": ffi.cast("void *", _immortal(system_function(generate)).address),
         # There is nothing to free, and a session may outlive Python: any pure function will do.
         "KernelDestroy": ffi.cast("void *", ctypes.cast(libc.labs, ctypes.c_void_p).value or 0),
     }

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from jitgen.asm.abi import Frame
-from jitgen.asm.liveness import Declaration
 from jitgen.asm.operands import (
     FIRST_VIRTUAL,
     Bank,
@@ -25,6 +24,12 @@ from jitgen.isa import Isa
 T = TypeVar("T")
 
 
+class Declaration(NamedTuple):
+    register: Register
+    position: int  # statements before it; a register declared inside a loop lasts one iteration
+    pinned: int | None  # the physical register that an instruction demands
+
+
 class Value:
     """An operand with Python operators. Instructions accept it in the operand's place."""
 
@@ -32,7 +37,7 @@ class Value:
     operand: Register | Memory
 
 
-class Stream:
+class Builder:
     """Upper-case attributes are instructions in PeachPy's spelling: `asm.VADDPS(c, a, b)`."""
 
     def __init__(self, isa: Isa) -> None:
@@ -64,7 +69,7 @@ class Stream:
     def register(self, bank: Bank, size: int, pinned: Register | None = None) -> Register:
         """Take a register from the pool. It goes back after its last use.
 
-        One taken inside a loop does not keep its value from one trip to the next.
+        One taken inside a loop does not keep its value from one iteration to the next.
         """
         register = Register(bank, FIRST_VIRTUAL + len(self.declarations), size)
         number = None if pinned is None else pinned.number
@@ -82,7 +87,7 @@ class Stream:
         return Memory(self.constants[content])
 
     def interleaved(self, items: Iterable[T]) -> Iterator[T]:
-        """Run a `for` body once per item, then deal the bodies' instructions out in turn.
+        """Run a `for` body once per item, then interleave the bodies' instructions.
 
         This overlaps long dependency chains. The bodies must be independent, and must not rely on
         the flags. Bodies that branch stay one after another.
