@@ -6,7 +6,8 @@ from typing import NamedTuple
 from jitgen.dtypes import BF16, F32, S16, DType
 from jitgen.expr.post_ops import Chain
 from jitgen.isa import Isa
-from jitgen.kernels.gemm.tile import CACHE_LINE, Format, format_for
+from jitgen.kernels.gemm.formats import Format, format_for
+from jitgen.kernels.gemm.tile import CACHE_LINE
 
 _DEPTHWISE_SECTION = 128
 _PLANAR_ROWS = 4
@@ -182,9 +183,7 @@ def shape_for(config: ConvConfig, isa: Isa) -> Shape:
 
 
 def format_of(layer: Layer, isa: Isa) -> Format:
-    format = format_for(layer.weights, isa)
-    # VPDPBUSD takes its left operand as unsigned.
-    return format._replace(left=S16, group=2) if layer.signed else format
+    return format_for(layer.weights, isa, signed=layer.signed)
 
 
 def _tiling(layer: Layer, isa: Isa) -> Tiling:
@@ -197,11 +196,7 @@ def _tiling(layer: Layer, isa: Isa) -> Tiling:
         return Tiling(path, format, groups, depth, columns, section)
 
     # The other paths widen both operands to whole lanes. An integer's upper half meets a zero.
-    format = (
-        format_for(F32, isa)
-        if weights.is_float
-        else format._replace(weights=S16, left=S16, group=2)
-    )
+    format = format_for(F32 if weights.is_float else S16, isa)
     if path is Path.DEPTHWISE:
         format = _narrowed(format, groups)._replace(vectors=vectors)
         section = _even_share(groups, _DEPTHWISE_SECTION, format.lanes)

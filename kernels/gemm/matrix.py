@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, DType
-from jitgen.kernels.gemm.tile import CACHE_LINE, Format, Operand, Tile, row_tiles
+from jitgen.kernels.gemm.formats import Format
+from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, row_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors

@@ -6,7 +6,7 @@ from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import S32, U8, U16
 from jitgen.isa import Isa
-from jitgen.kernels.gemm.tile import Format
+from jitgen.kernels.gemm.formats import Format
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
 

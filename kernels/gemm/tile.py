@@ -16,64 +16,11 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
-from jitgen.dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
-from jitgen.isa import Isa
+from jitgen.dtypes import BF16, F32, S32
+from jitgen.kernels.gemm.formats import Format
 from jitgen.simd.vectors import Vec, Vectors
 
 CACHE_LINE = 64
-
-
-class Format(NamedTuple):
-    """How an ISA multiplies one type of weights.
-
-    Packed weights are `[depth / group][column][group]`, with zeros to fill the last group.
-    """
-
-    weights: DType
-    left: DType  # how the other operand is stored; for int8 it holds values from 0 to 255
-    group: int  # values along the depth that share a lane
-    width: int  # bytes of a vector
-    rows: int  # of a full tile
-    vectors: int  # across a full tile
-
-    @property
-    def sums(self) -> DType:
-        return F32 if self.weights.is_float else S32
-
-    @property
-    def lanes(self) -> int:
-        return self.width // 4
-
-    @property
-    def columns(self) -> int:
-        """The columns of a full tile."""
-        return self.vectors * self.lanes
-
-    @property
-    def vector_bytes(self) -> int:
-        """The packed bytes of one vector of columns, for one group."""
-        return self.lanes * self.group * self.weights.size
-
-    @property
-    def left_bytes(self) -> int:
-        """The bytes of one group of the left operand."""
-        return self.group * self.left.size
-
-
-def format_for(weights: DType, isa: Isa) -> Format:
-    if weights == S8:
-        # VPMADDUBSW would saturate, so without VNNI the operands are multiplied as 16-bit pairs.
-        left, group = (U8, 4) if isa.vnni else (S16, 2)
-    elif weights == BF16:
-        left, group = (BF16 if isa.bf16 else F32), 2
-    elif weights in (F32, F16):
-        left, group = F32, 1
-    else:
-        raise TypeError(f"weights must be f32, f16, bf16 or s8; got {weights}")
-    width = 16 if weights == S8 and not isa.avx2 else isa.vector_bytes
-    needs_temporary = left == S16 or weights == BF16 or not isa.avx2
-    rows, vectors = (6, 4) if isa.avx512 else (6, 2) if needs_temporary else (4, 3)
-    return Format(weights, left, group, width, rows, vectors)
 
 
 class Operand(NamedTuple):
@@ -169,9 +116,8 @@ class Tile:
                     self.add_product(total, factor, weights)
 
     def _load(self, v: Vectors, source: Memory) -> Vec:
-        if self.format.left == S16:
-            return v.of(S16).load(source, self.format.weights)
-        return v.load(source, F16 if self.format.weights == F16 else None)
+        weights, loaded = self.format.weights, self.format.types.loaded
+        return v.load(source) if loaded == weights else v.of(loaded).load(source, weights)
 
     def _part(self, packed: Vec, part: int) -> Vec:
         """One of a pair of bfloat16 weights as float32; any other weights as they are."""
@@ -180,15 +126,7 @@ class Tile:
         return packed & self._high_half if part else (packed.view(S32) << 16).view(F32)
 
     def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
-        left, factor = self.format.left, total.v.value(factor)
-        if left == F32:
-            total.add_product(factor, weights)
-        elif left == S16 and self.asm.isa.vnni:
-            self.asm.VPDPWSSD(total, factor, weights)
-        elif left == S16:
-            total += total.v.op("PMADDWD", factor, weights)
-        else:
-            self.asm.emit("VDPBF16PS" if left == BF16 else "VPDPBUSD", total, factor, weights)
+        self.format.types.multiply_add(total, total.v.value(factor), weights)
 
 
 def row_tiles(asm: Assembler, rows: Integer, height: int) -> Iterator[tuple[Int, int]]:

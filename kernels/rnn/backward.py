@@ -7,15 +7,17 @@ for each chunk of steps, last first:
 """
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
+from jitgen.kernels.gemm import weight_gradient
+from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming, round_up, row_stride
-from jitgen.kernels.gemm.tile import format_for
-from jitgen.kernels.rnn import batch, gradients
+from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.cell import Cell, Product
 from jitgen.kernels.rnn.derivatives import BackStep, derivatives
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
@@ -75,12 +77,17 @@ def carry_offsets(cell: Cell) -> tuple[dict[str, int], int]:
     return offsets, row_stride(4 * end) // 4
 
 
+def sums_offsets(cell: Cell, isa: Isa) -> list[int]:
+    """Where each product's partial weight gradients start, and then where they all end."""
+    return [0, *accumulate(product.gradient_sums(isa).nbytes for product in cell.products)]
+
+
 def chunk_strides(cell: Cell, isa: Isa) -> dict[str, int]:
     """Each buffer's bytes for one slot of a chunk, in the order that they follow the board."""
     strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
     strides["deltas"] = cell.deltas(isa).stride
     strides["dx"] = cell.transposed_matrix(cell.products[0], isa).sums_stride
-    return strides | {"stage": gradients.sums_matrix(cell.products[0], isa).group_bytes}
+    return strides | {"stage": cell.products[0].gradient_sums(isa).group_bytes}
 
 
 def scratch_bytes(cell: Cell, isa: Isa, chunk_slots: int, members: int) -> int:
@@ -198,14 +205,16 @@ class _Backward:
 
     def _weight_gradients(self, slots: Int) -> None:
         asm = self.asm
-        for product, offset in zip(self.cell.products, gradients.sums_offsets(self.cell, asm.isa)):
+        for product, offset in zip(self.cell.products, sums_offsets(self.cell, asm.isa)):
             asm.comment(f"the {product.name} product's weight gradients")
-            matrix = gradients.sums_matrix(product, asm.isa)
+            matrix = product.gradient_sums(asm.isa)
             for panels in self.team.split(matrix.panels):
                 stage = self.chunk["stage"].row(asm.args.member * asm.args["chunk_slots"]).address
                 operands, deltas = self.chunk[product.name], self._deltas(product)
                 sums = asm.args.sums + offset
-                gradients.accumulate(asm, matrix, sums, operands, deltas, slots, panels, stage)
+                weight_gradient.accumulate(
+                    asm, matrix, sums, operands, deltas, slots, panels, stage
+                )
 
     def _input_gradient(self, first_step: Int, stop_step: Int, active: Int, slots: Int) -> None:
         asm, product, sums = self.asm, self.cell.products[0], self.chunk["dx"]

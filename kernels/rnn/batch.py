@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import BF16, F32, DType
-from jitgen.kernels.gemm.tile import Format
+from jitgen.kernels.gemm.formats import Format
 from jitgen.simd.conversion import round_to
 from jitgen.simd.loops import Array, Span
 from jitgen.simd.vectors import Vec, Vectors

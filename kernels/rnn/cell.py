@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from jitgen.dtypes import F32, DType
 from jitgen.isa import Isa
+from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Matrix, round_up, row_stride
-from jitgen.kernels.gemm.tile import format_for
+from jitgen.kernels.gemm.weight_gradient import sums_matrix
 
 # For the layouts that every training call asks for. Their callers must not change them.
 remembered = lru_cache(maxsize=256)
@@ -24,6 +25,9 @@ class Product(NamedTuple):
     first: int
     columns: int
     depth: int
+
+    def gradient_sums(self, isa: Isa) -> Matrix:
+        return sums_matrix(self.depth, self.columns, isa)
 
 
 class Fields(NamedTuple):

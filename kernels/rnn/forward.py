@@ -15,8 +15,8 @@ from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, S8, DType
 from jitgen.isa import Isa
+from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming
-from jitgen.kernels.gemm.tile import format_for
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.cell import Cell, Product
 from jitgen.kernels.rnn.equations import Activation, Step, equations

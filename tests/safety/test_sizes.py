@@ -8,7 +8,8 @@ import pytest
 import jitgen
 from jitgen.dtypes import BF16, F32
 from jitgen.isa import isa_named
-from jitgen.kernels.rnn import backward, forward, gradients
+from jitgen.kernels.gemm import weight_gradient
+from jitgen.kernels.rnn import backward, forward
 from jitgen.kernels.rnn.cell import Cell
 from jitgen.runtime.ops.rnn.spec import MAX_WIDTH
 from tests.safety.calls import OPERATORS, arrays_in, assert_same, multiply_add, values
@@ -98,7 +99,7 @@ def test_the_widest_cells_fit_their_displacements(level, weights):
     isa = isa_named(level)
     assert forward.generate(forward.ForwardConfig(cell, training=True, team=True), isa).program.code
     assert backward.generate(backward.BackwardConfig(cell, team=True), isa).program.code
-    assert gradients.generate_total(cell.products[0], isa).program.code
+    assert weight_gradient.generate_total(cell.products[0].gradient_sums(isa), isa).program.code
 
 
 def huge(*shape, dtype=np.float32):

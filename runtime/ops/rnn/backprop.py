@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgen.kernels.rnn import backward, gradients
+from jitgen.kernels.gemm import weight_gradient
+from jitgen.kernels.rnn import backward
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
 from jitgen.kernels.rnn.cell import Cell
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
@@ -67,15 +68,12 @@ def _plan(
         ),
         schedule,
         backward.scratch_bytes(cell, target.isa, schedule.chunk_slots, schedule.members),
-        gradients.sums_offsets(cell, target.isa),
+        backward.sums_offsets(cell, target.isa),
         *backward.carry_offsets(cell),
         cell.record().stride,
         [
-            (
-                cache.load(gradients.generate_total, p, target),
-                gradients.sums_matrix(p, target.isa).panels,
-            )
-            for p in cell.products
+            (cache.load(weight_gradient.generate_total, sums, target), sums.panels)
+            for sums in (product.gradient_sums(target.isa) for product in cell.products)
         ],
     )
 

@@ -1,7 +1,7 @@
-"""Weight gradients: `operands.T @ deltas`, as one GEMM over many rows and steps.
+"""Weight gradients: `operands.T @ deltas`, as one GEMM over many rows.
 
-Each operand is followed by a 1, which makes its bias one more weight. The backward kernel adds
-each chunk to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
+Each operand is followed by a 1, which makes its bias one more weight. A backward kernel adds its
+rows to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
 """
 
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
+from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Matrix, Rows
-from jitgen.kernels.gemm.tile import Operand, Tile, format_for, row_tiles
-from jitgen.kernels.rnn.cell import Cell, Product
+from jitgen.kernels.gemm.tile import Operand, Tile, row_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
@@ -25,22 +25,15 @@ class TotalArguments(NamedTuple):
     sums: int
     partials: int
     partial_bytes: int
-    d_weight: int  # the product's rows of the parameter's gradient
+    d_weight: int  # [column][depth]
     d_bias: int
     first_panel: int
     stop_panel: int
 
 
-def sums_matrix(product: Product, isa: Isa) -> Matrix:
-    return Matrix(format_for(F32, isa), product.depth + 1, product.columns)
-
-
-def sums_offsets(cell: Cell, isa: Isa) -> list[int]:
-    """Where each product's partial sums start, and then where they all end."""
-    offsets = [0]
-    for product in cell.products:
-        offsets.append(offsets[-1] + sums_matrix(product, isa).nbytes)
-    return offsets
+def sums_matrix(depth: int, columns: int, isa: Isa) -> Matrix:
+    """The partial sums for weights `[column][depth]` and their bias."""
+    return Matrix(format_for(F32, isa), depth + 1, columns)
 
 
 def accumulate(
@@ -88,9 +81,10 @@ def _staged(asm: Assembler, source: Rows, count: Int, columns: int, stage: Rows)
     return stage
 
 
-def generate_total(product: Product, isa: Isa) -> Kernel:
+def generate_total(matrix: Matrix, isa: Isa) -> Kernel:
+    """Total the partial sums that `sums_matrix` describes."""
     asm = Assembler("total_weight_gradients", isa, TotalArguments, flush_subnormals=True)
-    v, matrix = Vectors(asm), sums_matrix(product, isa)
+    v, depth = Vectors(asm), matrix.depth - 1
     for panel in asm.range(asm.args["first_panel"], asm.args["stop_panel"], name="panels"):
         total = Array(asm.args.sums + panel * matrix.panel_bytes)
         for partial in asm.range(1, asm.args["partials"], name="partials"):
@@ -98,8 +92,8 @@ def generate_total(product: Product, isa: Isa) -> Kernel:
             for span in spans(v, matrix.depth * matrix.format.columns):
                 span.store(total, span.load(total) + span.load(other))
         start = panel * matrix.format.columns
-        count = (product.columns - start).at_most(matrix.format.columns)
-        _store_transposed(asm, Rows(total.address, matrix.group_bytes), product.depth, start, count)
+        count = (matrix.columns - start).at_most(matrix.format.columns)
+        _store_transposed(asm, Rows(total.address, matrix.group_bytes), depth, start, count)
     return asm.finish()
 
 
