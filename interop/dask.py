@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import jitgen
+from jitgen.runtime.ops.reduce import reductions
 from jitgen.runtime.ops.reduce.api import AxisLike
 from jitgen.runtime.ops.reduce.arguments import as_axes, as_flag
 from jitgen.runtime.ops.reduce.prepared import reduced_axes
@@ -168,9 +169,11 @@ def _reduce(
         raise TypeError(
             "a has masked chunks, whose mask would be ignored; use dask.array.ma.filled"
         )
-    axes = reduced_axes(name, as_axes(axis), a.ndim)
+    rules = reductions.EUCLIDEAN_NORM if "ord" in options else getattr(reductions, name.upper())
+    axes = reduced_axes(rules, as_axes(axis), a.ndim)
     # Reducing a sample checks the arguments now rather than on a worker, and gives the dtype.
-    empty = name in ("max", "min") and any(a.shape[index] == 0 for index in axes)
+    needs_elements = rules.if_empty is reductions.IfEmpty.RAISE
+    empty = needs_elements and any(a.shape[index] == 0 for index in axes)
     dtype = getattr(jitgen, name)(np.ones(0 if empty else 1, a.dtype), **options).dtype
     reduction = _Reduction(name, options, dtype)
     result: da.Array = da.reduction(  # type: ignore[no-untyped-call]

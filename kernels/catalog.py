@@ -84,9 +84,19 @@ def _conv_bwd_trans(isa: Isa, channels: int, block: int, dtype: str) -> Kernel:
     Option("layout", "rows", "reduce each row, or each column", ("rows", "columns")),
 )
 def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
-    from jitgen.kernels.loops.reduce.kernel import generate, typical_config
+    from jitgen.kernels.loops.reduce import reducers
+    from jitgen.kernels.loops.reduce.config import Elements, Layout, Output, ReduceConfig
+    from jitgen.kernels.loops.reduce.kernel import generate
 
-    return generate(typical_config(operation, dtype_named(dtype), columns=layout == "columns"), isa)
+    spelled_out = {"sum": "total", "prod": "product", "max": "maximum", "min": "minimum"}
+    stored, lanes = dtype_named(dtype), dtype_named("f64" if dtype == "f64" else "f32")
+    config = ReduceConfig(
+        getattr(reducers, spelled_out.get(operation, operation))(lanes),
+        Elements(stored),
+        Output(result=stored, target=stored),
+        Layout("columns", group=1) if layout == "columns" else Layout(),
+    )
+    return generate(config, isa)
 
 
 @_entry(

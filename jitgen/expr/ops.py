@@ -5,11 +5,13 @@ operation. Anything that can be written with these rows needs none of its own.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from jitgen.asm.operands import Masked
 from jitgen.dtypes import BOOL, DType
-from jitgen.expr.graph import CONSTANT, Node, Term, alike
+from jitgen.expr.graph import CONSTANT, VARIABLE, Node, Term, alike, constant, ordered
 from jitgen.simd.maths import activations, exponentials
 from jitgen.simd.vectors import Vec, Vectors
 
@@ -17,7 +19,8 @@ from jitgen.simd.vectors import Vec, Vectors
 Derivative = Callable[..., tuple[Node | None, ...]]
 
 
-class Op(NamedTuple):
+@dataclass(frozen=True)
+class Op:
     name: str
     emit: Callable[..., Any]  # takes the `Vectors`, each operand's lanes, then the attributes
     derivative: Derivative | None
@@ -46,6 +49,11 @@ def define(
         raise ValueError(f"there is an operation named {name} already")
     OPS[name] = Op(name, emit, derivative, cost, operands, dtype)
     return OPS[name]
+
+
+def cost(roots: Iterable[Node]) -> int:
+    """About how many vector instructions the graphs take together."""
+    return sum(OPS[node.op].cost for node in ordered(roots) if node.op != VARIABLE)
 
 
 def on_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,6 +107,15 @@ multiply_subtract = define(  # c - a * b
 sqrt = define("sqrt", Vectors.sqrt, lambda g, y, x: (g / (y + y),), cost=4)
 rint = _function("rint", lambda x: x.v.round(x), _flat, 1)
 
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """Horner's rule. The constant term comes first."""
+    result = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
 # Bits. On truth values, these are the logical operations.
 
 _binary("bitwise_and", operator.and_, None)
@@ -137,8 +154,16 @@ def where(condition: Node, chosen: Term, other: Term) -> Node:
 
 def _extreme(instruction: str) -> Callable[[Vec, Vec], Vec]:
     def emit(a: Vec, b: Vec) -> Vec:
-        result = a.v.arithmetic(instruction, a, b)  # which is b where either is NaN
-        return a.v.where(a.v.is_nan(a), a, result) if a.v.dtype.is_float else result
+        v = a.v
+        if not v.dtype.is_float:
+            return v.arithmetic(instruction, a, b)
+        if not v.isa.avx512:  # a lane of ones is a NaN
+            return v.arithmetic(instruction, a, b) | Vec(v, v.compare(a, "unordered", b).operand)
+        # The instruction gives its second operand for NaN, and the mask keeps the first.
+        is_number, result = v.compare(a, "==", a), a.copy()
+        target = Masked(result.register, is_number.operand)
+        v.asm.emit(f"V{instruction}{v.suffix}", target, result, b)
+        return result
 
     return emit
 
@@ -151,6 +176,9 @@ def _to_the_chosen(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
 
 minimum = _binary("minimum", _extreme("MIN"), _to_the_chosen, cost=3)
 maximum = _binary("maximum", _extreme("MAX"), _to_the_chosen, cost=3)
+fast_maximum = define(  # the second operand where either is NaN
+    "fast_maximum", Vectors.maximum, _to_the_chosen, operands=2
+)
 clip = _function(  # the bounds are attributes
     "clip",
     lambda x, low, high: x.v.clamp(x, low, high),

@@ -1,80 +1,143 @@
-"""Post-ops: a chain of element-wise steps that a kernel applies to its float32 results."""
+"""Post-ops: the element-wise functions that a kernel applies to its float32 results.
 
+Each is a small function that builds a graph. `alpha` and `beta` mean what they do in oneDNN.
+"""
+
+import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
-from jitgen.simd.maths import activations, exponentials
+from jitgen.expr import ops
+from jitgen.expr.graph import VARIABLE, Node, ordered, substitute, variable, variables
+from jitgen.expr.lower import Binding, lower
 from jitgen.simd.vectors import Vec
 
-ACCUMULATE = "accumulate"
+VALUE = variable("x")
+OPERAND = variable("operand")  # of one binary post-op
+PREVIOUS = variable("previous")  # what the output held before the call
+
+# Each takes the value, then alpha and beta as far as it has defaults for them. They are finite
+# unless their default is not; a function raises ValueError for any others that it cannot take.
+ELTWISE: dict[str, Callable[..., Node]] = {}
 
 
-class Step(NamedTuple):
-    """An `ELTWISE` function, a `BINARY` operation, or `ACCUMULATE` with `alpha` as its scale."""
-
-    name: str
-    alpha: float = 0.0
-    beta: float = 0.0
+def eltwise(function: Callable[..., Node]) -> Callable[..., Node]:
+    ELTWISE[function.__name__.removeprefix("_")] = function
+    return function
 
 
-Chain = tuple[Step, ...]
+@eltwise
+def _relu(x: Node, alpha: float = 0.0) -> Node:
+    return ops.relu(x, alpha)
 
 
-class Function(NamedTuple):
-    emit: Callable[..., Vec]  # takes the value, then one number for each default
-    defaults: tuple[float, ...] = ()  # of alpha and beta, as far as it has them
+@eltwise
+def _sigmoid(x: Node) -> Node:
+    return ops.sigmoid(x)
 
 
-def _keeping_nan(name: str) -> Callable[[Vec, Vec], Vec]:
-    # MINPS and MAXPS give their second operand where either is NaN.
-    return lambda a, b: a.v.where(a.v.is_nan(a), a, a.v.arithmetic(name, a, b))
+@eltwise
+def _tanh(x: Node) -> Node:
+    return ops.tanh(x)
 
 
-ELTWISE = {
-    "relu": Function(activations.relu, (0.0,)),
-    "sigmoid": Function(exponentials.sigmoid),
-    "tanh": Function(activations.tanh),
-    "exp": Function(exponentials.exp),
-    "log": Function(exponentials.log),
-    "sqrt": Function(lambda x: x.v.sqrt(x)),
-    "square": Function(lambda x: x * x),
-    "abs": Function(abs),
-    "linear": Function(lambda x, alpha, beta: x.v.fma(x, alpha, beta), (1.0, 0.0)),
-    "clip": Function(lambda x, low, high: x.v.clamp(x, low, high), (-float("inf"), float("inf"))),
-    "gelu": Function(exponentials.gelu),
-    "swish": Function(exponentials.swish, (1.0,)),
+@eltwise
+def _exp(x: Node) -> Node:
+    return ops.exp(x)
+
+
+@eltwise
+def _log(x: Node) -> Node:
+    return ops.log(x)
+
+
+@eltwise
+def _sqrt(x: Node) -> Node:
+    return ops.sqrt(x)
+
+
+@eltwise
+def _square(x: Node) -> Node:
+    return x * x
+
+
+@eltwise
+def _abs(x: Node) -> Node:
+    return abs(x)
+
+
+@eltwise
+def _linear(x: Node, alpha: float = 1.0, beta: float = 0.0) -> Node:
+    return ops.multiply_add(x, alpha, beta)
+
+
+@eltwise
+def _clip(x: Node, alpha: float = -math.inf, beta: float = math.inf) -> Node:
+    if alpha > beta:
+        raise ValueError(f"clip needs alpha <= beta; got alpha={alpha}, beta={beta}")
+    return ops.clip(x, alpha, beta)
+
+
+@eltwise
+def _gelu(x: Node) -> Node:
+    return ops.gelu(x)
+
+
+@eltwise
+def _swish(x: Node, alpha: float = 1.0) -> Node:
+    return ops.swish(x, alpha)
+
+
+BINARY: dict[str, Callable[[Node, Node], Node]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "min": ops.minimum,
+    "max": ops.maximum,
 }
 
-BINARY: dict[str, Callable[[Vec, Vec], Vec]] = {
-    "add": Vec.__add__,
-    "sub": Vec.__sub__,
-    "mul": Vec.__mul__,
-    "div": Vec.__truediv__,
-    "min": _keeping_nan("MIN"),
-    "max": _keeping_nan("MAX"),
-}
+
+def accumulate(x: Node, scale: float) -> Node:
+    return x + PREVIOUS if scale == 1 else ops.multiply_add(PREVIOUS, scale, x)
 
 
-def operand_count(chain: Chain) -> int:
-    return sum(step.name in BINARY for step in chain)
+class PostOpGraph(NamedTuple):
+    """A sequence of post-ops as one graph. It is false if the sequence is empty."""
+
+    result: Node = VALUE
+    operands: tuple[Node, ...] = ()  # the variable of each binary post-op
+    accumulates: bool = False
+    length: int = 0
+    cost: int = 0
+    highest_cost: int = 0  # of one operation
+
+    def __bool__(self) -> bool:
+        return self.length > 0
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        """What it reads from memory: the operands, and last the previous output."""
+        return self.operands + (PREVIOUS,) * self.accumulates
+
+    def apply(self, x: Vec, *inputs: Binding) -> Vec:
+        """Emit the graph, given its `inputs` as float32. The register of `x` is left as it was."""
+        bindings = dict(zip((VALUE, *self.inputs), (x, *inputs), strict=True))
+        return lower(x.v, [self.result], bindings)[0]
 
 
-def accumulates(chain: Chain) -> bool:
-    return any(step.name == ACCUMULATE for step in chain)
+NO_POST_OPS = PostOpGraph()
 
 
-def apply(chain: Chain, x: Vec, operand: Callable[[int], Vec], previous: Callable[[], Vec]) -> Vec:
-    """Emit the chain. The register of `x` is left as it was.
-
-    `operand(i)` loads the lanes of the i-th binary step's operand, and `previous()` those that the
-    output held before the call, both as float32.
-    """
-    for position, step in enumerate(chain):
-        if step.name in BINARY:
-            x = BINARY[step.name](x, operand(operand_count(chain[:position])))
-        elif step.name == ACCUMULATE:
-            x = x + previous() if step.alpha == 1 else x.v.fma(previous(), step.alpha, x)
-        else:
-            emit, defaults = ELTWISE[step.name]
-            x = emit(x, *(step.alpha, step.beta)[: len(defaults)])
-    return x
+@lru_cache(maxsize=1024)
+def compose(*graphs: Node) -> PostOpGraph:
+    """Feed each graph's result to the next as its `VALUE`, and give each its own `OPERAND`."""
+    result, operands, accumulates = VALUE, list[Node](), False
+    for graph in graphs:
+        read, operand = variables([graph]), variable(f"operand{len(operands)}")
+        (result,) = substitute([graph], {VALUE: result, OPERAND: operand})
+        operands += [operand] * (OPERAND in read)
+        accumulates |= PREVIOUS in read
+    costs = [0, *(ops.OPS[node.op].cost for node in ordered([result]) if node.op != VARIABLE)]
+    return PostOpGraph(result, tuple(operands), accumulates, len(graphs), sum(costs), max(costs))

@@ -9,7 +9,7 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Bank, Masked, Memory, Register
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, S32, S64, DType
-from jitgen.simd import conversion, transfer
+from jitgen.simd import conversion, integers, transfer
 from jitgen.simd.lanes import INTEGER_SUFFIX, Lanewise, Mask, Vec
 
 __all__ = ["Lanewise", "Mask", "Vec", "Vectors"]
@@ -190,12 +190,11 @@ class Vectors:
 
     def arithmetic(self, name: str, a: Lanewise, b: Lanewise, into: Vec | None = None) -> Vec:
         """ADD, SUB, MUL, DIV, MIN or MAX, in the lane type."""
-        if not self.dtype.is_float:
-            if name == "DIV":
-                raise TypeError(f"x86-64 has no division of {self.dtype} lanes")
-            sign = "U" if self.dtype.kind == "u" else "S"
-            name = "P" + name + {"MUL": "L", "MIN": sign, "MAX": sign}.get(name, "")
-        return self.op(name + self.suffix, a, b, into=into)
+        if self.dtype.is_float:
+            return self.op(name + self.suffix, a, b, into=into)
+        if name == "DIV":
+            raise TypeError(f"x86-64 has no division of {self.dtype} lanes")
+        return integers.arithmetic(self, name, self.value(a), self.value(b), into)
 
     def minimum(self, a: Lanewise, b: Lanewise) -> Vec:
         """The smaller value, or `b` where either is NaN."""
@@ -256,6 +255,8 @@ class Vectors:
             name, immediates = "CMP" + self.suffix, (_PREDICATES[relation],)
         elif relation in ("!=", "<="):
             return ~self.compare(b, "==" if relation == "!=" else "<", a)
+        elif relation == "<" and self.dtype.size == 8 and not self.isa.avx:
+            return integers.less_without_sse42(self, self.value(a), self.value(b))
         else:
             if self.dtype.kind == "u" and relation == "<":  # the instruction is signed
                 a, b = (self.value(x) ^ self.bits(256**self.dtype.size // 2) for x in (a, b))

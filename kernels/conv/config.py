@@ -4,14 +4,14 @@ from enum import Enum
 from typing import NamedTuple
 
 from jitgen.dtypes import BF16, F32, S16, DType
-from jitgen.expr.post_ops import Chain
+from jitgen.expr.post_ops import NO_POST_OPS, PostOpGraph
 from jitgen.isa import Isa
 from jitgen.kernels.gemm.formats import Format, format_for
 from jitgen.kernels.gemm.tile import CACHE_LINE
 
 _DEPTHWISE_SECTION = 128
 _PLANAR_ROWS = 4
-_FEW_REGISTERS = frozenset({"relu", "clip", "linear", "square", "abs"})  # fit beside a full tile
+_FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
 
 
@@ -101,7 +101,7 @@ class ConvConfig(NamedTuple):
     source_last: bool = True  # whether a pixel's channels are adjacent
     result_last: bool = True
     scaled: bool = False
-    chain: Chain = ()
+    post_ops: PostOpGraph = NO_POST_OPS
     operands_vary: tuple[bool, ...] = ()  # along the result's last axis, for each binary post-op
 
 
@@ -148,7 +148,8 @@ class Shape(NamedTuple):
         return (
             not (config.result_last or tiling.path is Path.PLANAR)
             or config.result != self.finished
-            or any(step.name not in _FEW_REGISTERS for step in config.chain)
+            or bool(config.post_ops.inputs)
+            or config.post_ops.highest_cost > _FITS_BESIDE_TILE
         )
 
     @property

@@ -6,13 +6,12 @@ from functools import partial
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer, Source
 from jitgen.dtypes import F32
-from jitgen.expr import post_ops
 from jitgen.kernels.conv.blocks import Block, Cursor, advanced, walk
 from jitgen.kernels.conv.config import Shape
 from jitgen.kernels.gemm.tile import CACHE_LINE
-from jitgen.simd.loops import Array, Span, spans
+from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
-from jitgen.simd.vectors import Vec, Vectors
+from jitgen.simd.vectors import Vectors
 
 STRIP_PIXELS = 64  # of a row that are turned channels-first at a time
 
@@ -85,15 +84,13 @@ def _finish_run(
 ) -> None:
     """Finish values that are adjacent in the result, which is the first of the `places`."""
     config = shape.config
-    result, operands = Array(places[0], config.result), places[1:]
+    result = Array(places[0], config.result)
     for span in spans(Vectors(asm, shape.finished), count):
-
-        def operand(index: int, span: Span = span) -> Vec:
-            if config.operands_vary[index]:
-                return span.load(Array(operands[index]))
-            return span.v.broadcast(operands[index].at())
-
-        values = span.load(Array(sums, shape.finished))
-        span.store(
-            result, post_ops.apply(config.chain, values, operand, partial(span.load, result))
-        )
+        inputs = [
+            partial(span.load, Array(operand))
+            if varies
+            else partial(span.v.broadcast, operand.at())
+            for operand, varies in zip(places[1:], config.operands_vary, strict=True)
+        ]
+        inputs += [partial(span.load, result)] * config.post_ops.accumulates
+        span.store(result, config.post_ops.apply(span.load(Array(sums, shape.finished)), *inputs))

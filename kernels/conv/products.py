@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32
-from jitgen.expr import post_ops
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.blocks import ENTRY_BYTES, Block, Cursor, Piece, advanced, walk, write_list
 from jitgen.kernels.conv.config import Path, Shape
@@ -173,7 +172,7 @@ class Products:
             total = total * by_channel(self.scales) + by_channel(self.bias)
         if self.shape.buffers:
             return total
-        return post_ops.apply(config.chain, total, _no_operand, _no_operand)
+        return config.post_ops.apply(total)
 
 
 class _Taps(NamedTuple):
@@ -187,7 +186,3 @@ class _Taps(NamedTuple):
         """Generate a `for` body for each tap: (the offset of its input, its weights)."""
         for entry in self.asm.range(self.start, self.end, ENTRY_BYTES, "taps"):
             yield self.asm.integer(entry.at(0)), self.asm.integer(entry.at(8))
-
-
-def _no_operand(*_: int) -> Vec:
-    raise AssertionError("post-ops that read memory belong to the finishing pass")

@@ -1,17 +1,19 @@
-"""The public post-ops, and the checks that every operator makes on a chain of them."""
+"""The public post-ops, and the checks that every operator makes on a sequence of them."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitgen.expr.post_ops import ACCUMULATE, BINARY, ELTWISE, Chain, Step, accumulates
+from jitgen.expr.graph import Node
+from jitgen.expr.post_ops import BINARY, ELTWISE, OPERAND, VALUE, PostOpGraph, accumulate, compose
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops.checks import as_float, real_array
 
@@ -20,19 +22,27 @@ MAX_POST_OPS = 32
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+@lru_cache(maxsize=1024)  # callers often make their post-ops anew for each call
+def _graph_of(function: Callable[..., Node], *arguments: object) -> Node:
+    return function(VALUE, *arguments)
+
+
 class _PostOp:
+    _graph: Node
+
+    def _define(self, function: Callable[..., Node], *arguments: object) -> None:
+        object.__setattr__(self, "_graph", _graph_of(function, *arguments))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A public name and its arguments, so that a pickle outlives changes to the internals."""
-        return type(self), tuple([value for name, value in vars(self).items() if name != "_step"])
+        return type(self), tuple([value for name, value in vars(self).items() if name != "_graph"])
 
 
 @dataclass(frozen=True)
 class Eltwise(_PostOp):
-    """Apply a function to each result.
+    """Apply an activation or another function, such as "relu", to each result.
 
-    `relu` (negative slope `alpha=0`), `linear` (`alpha * x + beta`, by default 1 and 0), `clip`
-    (to `alpha` and `beta`, by default unbounded) and `swish` (`x * sigmoid(alpha * x)`, `alpha=1`)
-    take numbers. `sigmoid`, `tanh`, `exp`, `log`, `sqrt`, `square`, `abs` and `gelu` take none.
+    docs/reductions.md lists the functions, and what `alpha` and `beta` mean to each.
     """
 
     __module__ = "jitgen"
@@ -43,21 +53,19 @@ class Eltwise(_PostOp):
 
     def __post_init__(self) -> None:
         _check_name("Eltwise", self.name, ELTWISE)
-        values = list(ELTWISE[self.name].defaults)
+        values = list(ELTWISE[self.name].__defaults__ or ())
         for index, (label, given) in enumerate((("alpha", self.alpha), ("beta", self.beta))):
             if given is None:
                 continue
             if index >= len(values):
                 raise ValueError(f"Eltwise({self.name!r}) takes no {label}; got {given!r}")
-            values[index] = _number(label, given, may_be_infinite=self.name == "clip")
-        if self.name == "clip" and values[0] > values[1]:
-            raise ValueError(f"clip needs alpha <= beta; got alpha={values[0]}, beta={values[1]}")
-        object.__setattr__(self, "_step", Step(self.name, *values))
+            values[index] = _number(label, given, may_be_infinite=math.isinf(values[index]))
+        self._define(ELTWISE[self.name], *values)
 
 
 @dataclass(frozen=True, eq=False)
 class Binary(_PostOp):
-    """`result <name> operand`, for `add`, `sub`, `mul`, `div`, `min` or `max`.
+    """Combine each result with an operand, as "add" does. docs/reductions.md lists the names.
 
     The operand is read at each call, as float32, and broadcast to the result by NumPy's rules.
     """
@@ -70,7 +78,7 @@ class Binary(_PostOp):
     def __post_init__(self) -> None:
         _check_name("Binary", self.name, BINARY)
         real_array("operand", self.operand)
-        object.__setattr__(self, "_step", Step(self.name))
+        self._define(BINARY[self.name], OPERAND)
 
 
 @dataclass(frozen=True)
@@ -82,18 +90,18 @@ class Accumulate(_PostOp):
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_step", Step(ACCUMULATE, _number("scale", self.scale)))
+        self._define(accumulate, _number("scale", self.scale))
 
 
 PostOp = Eltwise | Binary | Accumulate
 
 
-class Checked(NamedTuple):
-    chain: Chain  # hashable, for a kernel's config
+class CheckedPostOps(NamedTuple):
+    graph: PostOpGraph  # hashable, for a kernel's config
     operands: tuple[Array, ...]  # one for each Binary: float32, with any strides, not yet broadcast
 
 
-def check(post_ops: Sequence[PostOp], *, has_out: bool) -> Checked:
+def check(post_ops: Sequence[PostOp], *, has_out: bool) -> CheckedPostOps:
     """Split a caller's `post_ops` into what a kernel is made from and what it reads."""
     if not isinstance(post_ops, list | tuple):
         raise TypeError(f"post_ops must be a list or tuple of post-ops; got {post_ops!r}")
@@ -104,11 +112,11 @@ def check(post_ops: Sequence[PostOp], *, has_out: bool) -> Checked:
             raise TypeError(
                 f"post_ops[{index}] must be an Eltwise, a Binary or an Accumulate; got {post_op!r}"
             )
-    chain = tuple([vars(post_op)["_step"] for post_op in post_ops])
-    if not has_out and accumulates(chain):
+    graph = compose(*[post_op._graph for post_op in post_ops])
+    if graph.accumulates and not has_out:
         raise ValueError("post_ops has an Accumulate, which adds to out; pass out=")
     operands = [np.asarray(op.operand, np.float32) for op in post_ops if isinstance(op, Binary)]
-    return Checked(chain, tuple(operands))
+    return CheckedPostOps(graph, tuple(operands))
 
 
 def broadcast_strides(operand: Array, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from jitgen.simd.vectors import Vectors
 from tests.asm.building import assembler, finish
 
 TORCH = {
+    "fast_maximum": torch.maximum,
     "multiply_add": lambda a, b, c: c + a * b,
     "multiply_subtract": lambda a, b, c: c - a * b,
     "equal": torch.eq,

@@ -3,63 +3,33 @@
 from typing import Literal, NamedTuple
 
 from jitgen.dtypes import F32, F64, DType
-from jitgen.expr import post_ops
+from jitgen.expr.post_ops import NO_POST_OPS, PostOpGraph
 from jitgen.isa import Isa
+from jitgen.kernels.loops.reduce.reducer import Reducer
 
 ARENA_BYTES = 2**15  # of stack, for a tile's partial results
 TILE_BYTES = 2**12  # the most that a tile's outputs may take, in any type they pass through
 ROW_GROUP = 4
 LONGEST_PACKED = 8
 
-# The arrays that move along the kept axes. Binary operands follow them.
+# The arrays that move along the kept axes. The inputs of the post-ops follow them.
 SOURCE, TARGET, FIRST_OPERAND = 0, 1, 2
 
-Operation = Literal["sum", "prod", "max", "min"]
-OPERATIONS: dict[str, Operation] = {
-    "sum": "sum",
-    "mean": "sum",
-    "prod": "prod",
-    "max": "max",
-    "min": "min",
-    "vector_norm": "sum",
-}
 
+class Elements(NamedTuple):
+    """How the source's elements are stored."""
 
-class Formula(NamedTuple):
-    """`operation` over the elements, or over their magnitudes raised to `power`."""
-
-    operation: Operation = "sum"
-    lanes: DType = F32
-    power: float | None = None
-    extended: bool = False  # float64 lanes with a separate exponent, which cannot overflow
-    precise: bool = True  # False where a power needs only float32's digits
-
-    @property
-    def words(self) -> int:
-        """How many lanes one partial result takes."""
-        return 2 if self.extended else 1
-
-    @property
-    def rounds(self) -> bool:
-        """Whether the order of operations matters, and a partial result may leave the range."""
-        return self.lanes.is_float and self.operation in ("sum", "prod")
-
-
-class Source(NamedTuple):
     dtype: DType = F32
     swapped: bool = False  # big-endian
     boolean: bool = False  # any byte but zero counts as one
-    partial: bool = False  # an earlier pass's results, already raised to the power
 
 
-class Finish(NamedTuple):
-    """What happens to each total, in the order of the fields."""
+class Output(NamedTuple):
+    """What happens to each total on its way to the target, in the order of the fields."""
 
-    initial: bool = False
-    divide: bool = False
-    root: bool = True  # undo the formula's power and extension, unless another pass follows
+    initial: bool = False  # joins it before the reducer's `finish`
     result: DType = F32  # integers wrap to this
-    chain: post_ops.Chain = ()
+    post_ops: PostOpGraph = NO_POST_OPS
     target: DType = F32
 
 
@@ -79,37 +49,45 @@ class Layout(NamedTuple):
     prefetch: bool = False  # columns: the next rows, in a source too large to be cached
 
 
-class Config(NamedTuple):
-    formula: Formula = Formula()
-    source: Source = Source()
-    finish: Finish = Finish()
+class ReduceConfig(NamedTuple):
+    reducer: Reducer
+    elements: Elements = Elements()
+    output: Output = Output()
     layout: Layout = Layout()
 
     @property
-    def streams(self) -> int:
-        return FIRST_OPERAND + operand_count(self.finish.chain)
+    def arrays(self) -> int:
+        return FIRST_OPERAND + len(self.output.post_ops.inputs)
 
     @property
     def depth(self) -> int:
         """How many vectors are combined as a tree before they join a running total."""
-        vectors = 2 if self.formula.extended else 4 if self.layout.strided else 8
+        vectors = 2 if self.reducer.costly else 4 if self.layout.strided else 8
         return max(1, vectors // self.layout.group)
 
     @property
-    def widest(self) -> int:
-        """The most bytes that an output takes on its way to the target."""
-        lanes, finish = self.formula.lanes, self.finish
-        if finish.target == finish.result and not finish.chain:
-            return lanes.size
-        return F32.size if lanes == F32 and narrows_directly(finish.target) else F64.size
+    def word_bytes(self) -> int:
+        """The share of the arena that each word of the partial results has."""
+        return ARENA_BYTES if self.reducer.words == 1 else ARENA_BYTES // 2
+
+    @property
+    def longest_tile(self) -> int:
+        """How many outputs fit in the buffers that they pass through on their way to the target."""
+        lanes, output = self.reducer.lanes, self.output
+        if output.target == output.result and not output.post_ops:
+            return TILE_BYTES // lanes.size
+        widest = F32 if lanes == F32 and narrows_directly(output.target) else F64
+        # The inputs of the post-ops share what two such buffers leave of the arena.
+        input_bytes = (ARENA_BYTES - 2 * TILE_BYTES) // max(1, len(output.post_ops.inputs))
+        return min(TILE_BYTES // widest.size, input_bytes // F32.size & -64)
 
 
-class Call(NamedTuple):
-    """The kernel's arguments. The addresses of the operands follow them."""
+class ReduceArguments(NamedTuple):
+    """The addresses of the post-ops' inputs follow these fields."""
 
     source: int
     target: int
-    alarm: int  # a word that is set if a partial result leaves the range; the kernel then stops
+    range_error: int  # the address of a word that is set if one occurs; the kernel then stops
     initial: int  # the bits of a lane
     schedule: int
     first_tile: int
@@ -120,10 +98,10 @@ class Schedule(NamedTuple):
     """How one pass walks its arrays.
 
     A *tile* is a stretch of outputs along one kept axis, and a *block* a stretch of one reduced
-    axis. These fields are followed by each stream's offset from its address, then by each stream's
+    axis. These fields are followed by each array's offset from its address, then by each array's
     stride within a tile, and then by two tables that turn the number of a tile or block into byte
     offsets. They have a line for each axis: its length (0 for the last), then how far a step moves
-    along the tile's or block's own axis, then its stride in each stream.
+    along the tile's or block's own axis, then its stride in each array.
     """
 
     outputs: int  # the length of the tiles' axis
@@ -134,12 +112,7 @@ class Schedule(NamedTuple):
     block: int
     blocks: int  # of each output
     block_table: int
-    divisor: int  # the bits of a lane
-
-
-def operand_count(chain: post_ops.Chain) -> int:
-    """What `out` held for an Accumulate is the last operand."""
-    return post_ops.operand_count(chain) + post_ops.accumulates(chain)
+    terms: int  # how many elements make a result, over all passes; the bits of a lane
 
 
 def narrows_directly(target: DType) -> bool:
@@ -147,9 +120,9 @@ def narrows_directly(target: DType) -> bool:
     return target.size < 4 or target.name in ("f32", "s32")
 
 
-def most_lanes(isa: Isa, formula: Formula, source: Source, *, strided: bool) -> int:
-    size = formula.lanes.size
+def most_lanes(isa: Isa, reducer: Reducer, elements: Elements, *, strided: bool) -> int:
+    size = reducer.lanes.size
     if strided:  # wider vectors would only take more shuffles to fill
         return 4 if size == 8 and isa.avx2 else 16 // size
-    plain = formula.lanes.is_float and source.dtype == formula.lanes and not source.swapped
+    plain = reducer.lanes.is_float and elements.dtype == reducer.lanes and not elements.swapped
     return (isa.vector_bytes if isa.avx2 or plain else 16) // size  # AVX's integers are 16 bytes

@@ -1,15 +1,16 @@
-"""Partial results that can neither overflow nor underflow: `mantissa * 2**exponent`.
+"""Reducers that can neither overflow nor underflow: a partial result is `mantissa * 2**exponent`.
 
-Both parts are float64 lanes, and the exponent is a whole number.
+Both words are float64, and the exponent is a whole number.
 """
 
 import math
 from fractions import Fraction
+from functools import cache, lru_cache
 
 from jitgen.dtypes import F64, S64
-from jitgen.simd.vectors import Vec, Vectors
-
-Number = tuple[Vec, ...]
+from jitgen.expr import ops
+from jitgen.expr.graph import Node, constant
+from jitgen.kernels.loops.reduce.reducer import Reducer, Words, define
 
 _EXPONENT_BITS = 0x7FF << 52
 _EXPONENT_OF_ZERO = -1e30  # below that of any other power
@@ -17,103 +18,96 @@ _LOG2_SERIES = [2 / math.log(2) / (2 * n + 1) for n in range(10)]
 _EXP2_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(14)]
 
 
-class Sum:
-    """Only huge elements are scaled, so all others add up exactly as they would without."""
-
-    def __init__(self, magnitudes: bool) -> None:
-        self.magnitudes = magnitudes
-
-    def identity(self, v: Vectors) -> Number:
-        return v.constant(0), v.constant(0)
-
-    def lift(self, x: Vec) -> Number:
-        magnitude = abs(x)
-        exponent = x.v.where(magnitude > 2.0**900, 100, 0)
-        return (magnitude if self.magnitudes else x) * _power_of_two(0 - exponent), exponent
-
-    def combine(self, a: Number, b: Number) -> Number:
-        return _add(a, b)
-
-    def lower(self, total: Number) -> Vec:
-        return _join(*total)
+@cache
+def total() -> Reducer:
+    return define("sum", F64, [0, 0], _add, lift=_shrunk, finish=_joined)
 
 
-class Product:
-    def identity(self, v: Vectors) -> Number:
-        return v.constant(1), v.constant(0)
+@cache
+def mean() -> Reducer:
+    def finish(total: Words, count: Node) -> Node:
+        return _join(total[0] / count, total[1])
 
-    def lift(self, x: Vec) -> Number:
-        return split(x)
+    return define("sum", F64, [0, 0], _add, lift=_shrunk, finish=finish)
 
-    def combine(self, a: Number, b: Number) -> Number:
+
+@cache
+def product() -> Reducer:
+    def combine(a: Words, b: Words) -> Words:
         mantissa, carry = _split_normal(a[0] * b[0])
         return mantissa, a[1] + b[1] + carry
 
-    def lower(self, total: Number) -> Vec:
-        return _join(*total)
+    return define("prod", F64, [1, 0], combine, lift=split, finish=_joined)
 
 
-class Norm:
-    def __init__(self, order: float, precise: bool) -> None:
-        self.order, self.precise = Fraction(order), precise
+@lru_cache(maxsize=64)
+def norm(order: float, precise: bool) -> Reducer:
+    """Unless they are `precise`, the powers have only float32's digits."""
+    if order == 1:
+        return define("sum", F64, [0, 0], _add, lift=lambda x: _shrunk(abs(x)), finish=_joined)
 
-    def identity(self, v: Vectors) -> Number:
-        return v.constant(0), v.constant(_EXPONENT_OF_ZERO)
-
-    def lift(self, x: Vec) -> Number:
-        v = x.v
+    def lift(x: Node) -> Words:
         mantissa, exponent = split(abs(x))
-        if self.order == 2:
+        if order == 2:
             return mantissa * mantissa, exponent + exponent
-        mantissa, exponent = _power(mantissa, exponent, self.order, self.precise)
-        return mantissa, v.where(v.compare(x, "==", 0), _EXPONENT_OF_ZERO, exponent)
+        mantissa, exponent = _power(mantissa, exponent, Fraction(order), precise)
+        return mantissa, ops.where(ops.equal(x, 0), _EXPONENT_OF_ZERO, exponent)
 
-    def combine(self, a: Number, b: Number) -> Number:
-        return _add(a, b)
+    def finish(total: Words, _count: Node) -> Node:
+        return root(total, order)
 
-    def lower(self, total: Number) -> Vec:
-        v = total[0].v
-        mantissa, carry = _split_normal(total[0])
-        exponent = v.where(mantissa > 0, total[1] + carry, 0)
-        if self.order != 2:
-            return _join(*_power(mantissa, exponent, 1 / self.order, True))
-        half = v.round(exponent * 0.5)
-        return _join(v.sqrt(mantissa * _power_of_two(exponent - half - half)), half)
+    return define("sum", F64, [0, _EXPONENT_OF_ZERO], _add, lift=lift, finish=finish)
 
 
-def split(x: Vec) -> Number:
+def split(x: Node) -> Words:
     """A mantissa from 1 to 2 in magnitude. Zero, infinity and NaN are their own mantissas."""
-    v = x.v
-    boost = v.where(abs(x) < 2.0**-1022, 64, 0)
+    boost = _number_if(abs(x) < 2.0**-1022, 64)
     mantissa, exponent = _split_normal(x * _power_of_two(boost))
     return mantissa, exponent - boost
 
 
-def _split_normal(x: Vec) -> Number:
-    v = x.v
-    field = x & v.bits(_EXPONENT_BITS)
+def root(number: Words, order: float) -> Node:
+    mantissa, carry = _split_normal(number[0])
+    exponent = ops.where(mantissa > 0, number[1] + carry, 0)
+    if order != 2:
+        return _join(*_power(mantissa, exponent, 1 / Fraction(order), True))
+    half = ops.rint(exponent * 0.5)
+    return _join(ops.sqrt(mantissa * _power_of_two(exponent - half - half)), half)
+
+
+def _shrunk(x: Node) -> Words:
+    """Only huge elements are scaled, so all others add up exactly as they would without."""
+    exponent = _number_if(abs(x) > 2.0**900, 100)
+    return x * _power_of_two(0 - exponent), exponent
+
+
+def _split_normal(x: Node) -> Words:
+    field = x & ops.bits(_EXPONENT_BITS, F64)
     exponent = ((field.view(S64) >> 52).view(F64) | 2.0**52) - (2.0**52 + 1023)
-    return v.where((field > 0) & (field < math.inf), (x ^ field) | 1.0, x), exponent
+    return ops.where((field > 0) & (field < math.inf), (x ^ field) | 1.0, x), exponent
 
 
-def _join(mantissa: Vec, exponent: Vec) -> Vec:
-    v = mantissa.v
-    exponent = v.clamp(exponent, -2400, 2400)
-    third = v.round(exponent * (1 / 3))
+def _joined(total: Words, _count: Node) -> Node:
+    return _join(*total)
+
+
+def _join(mantissa: Node, exponent: Node) -> Node:
+    exponent = ops.clip(exponent, -2400, 2400)
+    third = ops.rint(exponent * (1 / 3))
     factor = _power_of_two(third)
     return mantissa * _power_of_two(exponent - third - third) * factor * factor
 
 
-def _add(a: Number, b: Number) -> Number:
-    v = a[0].v
-    exponent = v.maximum(a[1], b[1])
-    x, y = (mantissa * _power_of_two(v.maximum(own - exponent, -200)) for mantissa, own in (a, b))
+def _add(a: Words, b: Words) -> Words:
+    exponent = ops.fast_maximum(a[1], b[1])
+    x, y = (
+        mantissa * _power_of_two(ops.fast_maximum(own - exponent, -200)) for mantissa, own in (a, b)
+    )
     return x + y, exponent
 
 
-def _power(mantissa: Vec, exponent: Vec, power: Fraction, precise: bool) -> Number:
-    v = mantissa.v
-    above = v.where(mantissa > math.sqrt(2), 1, 0)  # the series converges fastest around 1
+def _power(mantissa: Node, exponent: Node, power: Fraction, precise: bool) -> Words:
+    above = _number_if(mantissa > math.sqrt(2), 1)  # the series converges fastest around 1
     centred, exponent = mantissa * (1 - above * 0.5), exponent + above
     s = (centred - 1) / (centred + 1)
     log2 = s * _series(s * s, _LOG2_SERIES if precise else _LOG2_SERIES[:5])
@@ -121,25 +115,28 @@ def _power(mantissa: Vec, exponent: Vec, power: Fraction, precise: bool) -> Numb
     fraction, scale = math.frexp(power)
     leading = math.ldexp(round(fraction * 2**26), scale - 26)
     if power < 2**-16:  # the root of a huge order, whose exponent has many bits
-        top = exponent & v.bits(2**64 - 2**27)
+        top = exponent & ops.bits(2**64 - 2**27, F64)
         log2, exponent = log2 + (exponent - top), top
     product = exponent * leading
-    whole = v.round(product)
-    rest = v.fma(exponent, float(power - Fraction(leading)), product - whole)
-    rest = v.fma(log2, float(power), rest)
-    carry = v.round(rest)
+    whole = ops.rint(product)
+    rest = ops.multiply_add(exponent, float(power - Fraction(leading)), product - whole)
+    rest = ops.multiply_add(log2, float(power), rest)
+    carry = ops.rint(rest)
     ordinary = (mantissa > 0) & (mantissa < math.inf)
     result = _series(rest - carry, _EXP2_SERIES if precise else _EXP2_SERIES[:9])
-    return v.where(ordinary, result, mantissa), v.where(ordinary, whole + carry, 0)
+    return ops.where(ordinary, result, mantissa), ops.where(ordinary, whole + carry, 0)
 
 
-def _series(x: Vec, coefficients: list[float]) -> Vec:
+def _series(x: Node, coefficients: list[float]) -> Node:
     """The even and the odd terms are two chains of half the length."""
-    square = x * x
-    even, odd = (x.v.polynomial(square, coefficients[start::2]) for start in (0, 1))
-    return x.v.fma(odd, x, even)
+    even, odd = (ops.polynomial(x * x, coefficients[start::2]) for start in (0, 1))
+    return ops.multiply_add(odd, x, even)
 
 
-def _power_of_two(n: Vec) -> Vec:
+def _number_if(condition: Node, number: float) -> Node:
+    return ops.where(condition, number, constant(0, F64))
+
+
+def _power_of_two(n: Node) -> Node:
     # Adding 2^52 leaves the biased exponent in the lowest bits.
     return ((n + (2.0**52 + 1023)).view(S64) << 52).view(F64)

@@ -1,4 +1,4 @@
-"""From a tile's totals to the target: initial value, mean, root, post-ops and conversion.
+"""From a tile's totals to the target: initial value, the reducer's finish, post-ops, conversion.
 
 Each step sweeps whole vectors from one stack buffer to another, so none needs a tail.
 """
@@ -10,84 +10,76 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, F64, S64, U64, DType
-from jitgen.expr import post_ops
-from jitgen.kernels.loops.reduce.arithmetic import arithmetic_of, extreme
+from jitgen.expr.post_ops import PostOpGraph
+from jitgen.kernels.loops.reduce import states
 from jitgen.kernels.loops.reduce.config import (
     FIRST_OPERAND,
     TARGET,
     TILE_BYTES,
-    Config,
+    ReduceConfig,
     narrows_directly,
 )
 from jitgen.kernels.loops.reduce.layouts import words_at
 from jitgen.kernels.loops.reduce.walk import Tile, Walk
 from jitgen.simd import conversion, transfer
-from jitgen.simd.vectors import Vec, Vectors
+from jitgen.simd.vectors import Vectors
 
 
 class Finisher:
-    def __init__(self, walk: Walk, config: Config, arena: Memory, tile: Tile) -> None:
+    def __init__(self, walk: Walk, config: ReduceConfig, arena: Memory, tile: Tile) -> None:
         self.asm, self.walk, self.config, self.tile = walk.asm, walk, config, tile
-        self.values, self.dtype = arena, config.formula.lanes  # where they are now, and as what
-        self._spare, self._operand = arena + TILE_BYTES, arena + 2 * TILE_BYTES
+        self.values, self.dtype = arena, config.reducer.lanes  # where they are now, and as what
+        self._spare, self._inputs = arena + TILE_BYTES, arena + 2 * TILE_BYTES
 
     def finish(self) -> None:
-        formula, finish = self.config.formula, self.config.finish
-        lowers = finish.root and (formula.extended or formula.power not in (None, 1))
-        if finish.initial or finish.divide or lowers:
+        reducer, output = self.config.reducer, self.config.output
+        if output.initial or reducer.finish != reducer.words_named("total"):
             self._complete_totals()
-        converts = finish.target != finish.result or bool(finish.chain)
-        if converts and not self.dtype.is_float and finish.result.size < self.dtype.size:
-            self._wrap(finish.result)
-        if finish.chain:
-            self._apply_post_ops(finish.chain)
+        converts = output.target != output.result or bool(output.post_ops)
+        if converts and not self.dtype.is_float and output.result.size < self.dtype.size:
+            self._wrap(output.result)
+        if output.post_ops:
+            self._apply_post_ops(output.post_ops)
         if converts or self.dtype.is_float:
-            self._convert(finish.target)
+            self._convert(output.target)
 
         self.asm.comment("store the tile")
-        words = [self.values] if finish.root else words_at(self.values, self.config)
-        size, stride = finish.target.size, self.walk.stride(TARGET)
+        words = words_at(self.values, self.config)[: len(reducer.finish)]
+        size, stride = output.target.size, self.walk.stride(TARGET)
         for index, word in enumerate(words):
             target = self.tile.addresses[TARGET] + index * size
             source = self.asm.address_of(word)
             _copy(self.asm, self.tile.length, size, (target, stride), (source, self.dtype.size))
 
     def _complete_totals(self) -> None:
-        finish, arithmetic = self.config.finish, arithmetic_of(self.config.formula)
-        v = self._vectors(self.dtype)
-        initial = arithmetic.lift(v.broadcast(self.asm.args["initial"])) if finish.initial else None
-        divisor = v.broadcast(self.walk.schedule["divisor"]) if finish.divide else None
+        reducer, v, initial = self.config.reducer, self._vectors(self.dtype), None
+        if self.config.output.initial:
+            initial = states.lift(reducer, (v.broadcast(self.asm.args["initial"]),))
+        count = v.broadcast(self.walk.schedule["terms"])
         for source, target in self._sweep(v, self.dtype, "complete"):
             total = tuple(v.load(word) for word in words_at(source, self.config))
             if initial is not None:
-                total = arithmetic.combine(total, initial)
-            if divisor is not None:
-                total = (total[0] / divisor, *total[1:])
-            v.store(target, arithmetic.lower(total))
+                total = states.combine(reducer, total, initial)
+            (result,) = states.finish(reducer, total, count)
+            v.store(target, result)
 
     def _wrap(self, result: DType) -> None:
         v, (lowest, highest) = self._vectors(self.dtype), result.limits
         for source, target in self._sweep(v, v.dtype, "wrap"):
             v.store(target, ((v.load(source) - lowest) & (highest - lowest)) + lowest)
 
-    def _apply_post_ops(self, chain: post_ops.Chain) -> None:
+    def _apply_post_ops(self, post_ops: PostOpGraph) -> None:
         self._convert(F32)
-        v, binary = self._vectors(F32), FIRST_OPERAND
-        for step in chain:
-            if step.name in post_ops.BINARY:
-                self._fetch_operand(binary)
-                binary += 1
-            elif step.name == post_ops.ACCUMULATE:
-                self._fetch_operand(self.config.streams - 1)
-            for source, target in self._sweep(v, F32, step.name):
-                beside = self._operand._replace(index=source.index, scale=source.scale)
-                load = partial(_load_operand, v, beside)
-                v.store(target, post_ops.apply((step,), v.load(source), load, load))
-
-    def _fetch_operand(self, stream: int) -> None:
-        buffer = self.asm.address_of(self._operand), F32.size
-        operand = self.tile.addresses[stream], self.walk.stride(stream)
-        _copy(self.asm, self.tile.length, F32.size, buffer, operand)
+        v, buffer_bytes = self._vectors(F32), self.config.longest_tile * F32.size
+        buffers = [self._inputs + index * buffer_bytes for index in range(len(post_ops.inputs))]
+        for array, buffer in enumerate(buffers, FIRST_OPERAND):
+            stored = self.tile.addresses[array], self.walk.stride(array)
+            buffered = self.asm.address_of(buffer), F32.size
+            _copy(self.asm, self.tile.length, F32.size, buffered, stored)
+        for source, target in self._sweep(v, F32, "post_ops"):
+            places = [buffer._replace(index=source.index, scale=source.scale) for buffer in buffers]
+            loads = [partial(v.load, place) for place in places]
+            v.store(target, post_ops.apply(v.load(source), *loads))
 
     def _convert(self, wanted: DType) -> None:
         """Integers may stay in 64 bits, of which the copy to the target takes the lowest."""
@@ -106,10 +98,8 @@ class Finisher:
             if held.is_float:
                 value = conversion.integer_from_double(value, wanted)
             else:
-                for name, closest, *limits in zip(
-                    ("max", "min"), (max, min), wanted.limits, held.limits
-                ):
-                    value = extreme(name, value, v.constant(closest(limits)))
+                (lowest, highest), (low, high) = wanted.limits, held.limits
+                value = v.minimum(v.maximum(value, max(lowest, low)), min(highest, high))
             value.v.store(target, value)
 
     def _vectors(self, dtype: DType) -> Vectors:
@@ -123,10 +113,6 @@ class Finisher:
                 self._spare._replace(index=index.operand, scale=dtype.size),
             )
         self.values, self._spare, self.dtype = self._spare, self.values, dtype
-
-
-def _load_operand(v: Vectors, place: Memory, _index: int = 0) -> Vec:
-    return v.load(place)
 
 
 def _copy(

@@ -4,14 +4,17 @@ No load is masked. Where an axis is not a whole number of vectors, the last over
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
-from jitgen.kernels.loops.reduce.arithmetic import State, absorb, arithmetic_of, combine_all
-from jitgen.kernels.loops.reduce.config import ARENA_BYTES, SOURCE, TILE_BYTES, Config, most_lanes
+from jitgen.expr.graph import constant
+from jitgen.kernels.loops.reduce import states
+from jitgen.kernels.loops.reduce.config import SOURCE, TILE_BYTES, ReduceConfig, most_lanes
 from jitgen.kernels.loops.reduce.reader import Reader, Stride
+from jitgen.kernels.loops.reduce.states import State
 from jitgen.kernels.loops.reduce.walk import Block, Cascade, Tile, Walk
 from jitgen.simd import transfer
 from jitgen.simd.vectors import Mask, Vec, Vectors
@@ -22,15 +25,15 @@ _INTERLEAVE = {1: "PUNPCK{}BW", 2: "PUNPCK{}WD", 4: "UNPCK{}PS", 8: "UNPCK{}PD"}
 
 
 class Accumulator(ABC):
-    def __init__(self, walk: Walk, config: Config, arena: Memory) -> None:
-        asm, formula, layout = walk.asm, config.formula, config.layout
+    def __init__(self, walk: Walk, config: ReduceConfig, arena: Memory) -> None:
+        asm, reducer, layout = walk.asm, config.reducer, config.layout
         self.asm, self.walk, self.config, self.arena = asm, walk, config, arena
-        self.arithmetic = arithmetic_of(formula)
-        self.size = formula.lanes.size
+        self.reducer, self.combine = reducer, partial(states.combine, reducer)
+        self.size = reducer.lanes.size
         self.lanes = layout.lanes or most_lanes(
-            asm.isa, formula, config.source, strided=layout.strided
+            asm.isa, reducer, config.elements, strided=layout.strided
         )
-        self.v = Vectors(asm, formula.lanes, max(16, self.lanes * self.size))
+        self.v = Vectors(asm, reducer.lanes, max(16, self.lanes * self.size))
 
     @abstractmethod
     def accumulate(self, tile: Tile) -> None: ...
@@ -38,7 +41,7 @@ class Accumulator(ABC):
     def reader(self, stride: Int) -> Reader:
         known = not self.config.layout.strided
         return Reader(
-            self.v, self.config, self.lanes, self.config.source.dtype.size if known else stride
+            self.v, self.config, self.lanes, self.config.elements.dtype.size if known else stride
         )
 
     def load(self, place: Memory) -> State:
@@ -103,13 +106,14 @@ class Rows(Accumulator):
 
     def _stretch(self, reader: Reader, block: Block) -> Stretch:
         last_offset = (block.length - self.lanes) * reader.stride + block.offset
-        harmless = self.config.formula.operation in ("max", "min")
-        seen = None if harmless else self.v.first(-block.length % self.lanes).active()
+        seen = (
+            None if self.reducer.idempotent else self.v.first(-block.length % self.lanes).active()
+        )
         return Stretch(block.offset, (block.length - 1) // self.lanes, last_offset, seen)
 
     def _one_block(self, reader: Reader, rows: list[Int], stretch: Stretch) -> list[State]:
-        asm, v, arithmetic, depth = self.asm, self.v, self.arithmetic, self.config.depth
-        identity = arithmetic.identity(v)
+        asm, v, depth = self.asm, self.v, self.config.depth
+        identity = states.identity(self.reducer, v)
         totals = [tuple(word.copy() for word in identity) for _ in rows]
         offset, step = stretch.offset.copy(), reader.stride * self.lanes
         before_last, seen = stretch.before_last, stretch.seen
@@ -131,22 +135,22 @@ class Rows(Accumulator):
         return totals
 
     def _add(self, total: State, terms: list[State]) -> None:
-        for word, value in zip(total, absorb(self.config.formula, total, terms)):
+        for word, value in zip(total, states.absorb(self.reducer, total, terms)):
             word.set(value)
 
-    def _fold(self, states: list[State]) -> State:
-        """Combine the lanes of each state, and return the results side by side."""
-        combine, span = self.arithmetic.combine, self.size
-        while len(states) > 1:
+    def _fold(self, totals: list[State]) -> State:
+        """Combine the lanes of each total, and return the results side by side."""
+        combine, span = self.combine, self.size
+        while len(totals) > 1:
             low, high = (_INTERLEAVE[span].format(half) for half in "LH")
-            states = [
+            totals = [
                 combine(
                     *(tuple(self.v.op(name, *words) for words in zip(a, b)) for name in (low, high))
                 )
-                for a, b in zip(states[::2], states[1::2])
+                for a, b in zip(totals[::2], totals[1::2])
             ]
             span *= 2
-        (state,) = states
+        (state,) = totals
         while state[0].v.width > 16:
             state = combine(*zip(*(word.v.halves(word) for word in state)))
         for distance in (8, 4, 2, 1):
@@ -157,10 +161,10 @@ class Rows(Accumulator):
 
 
 class Columns(Accumulator):
-    """A few rows at a time stream through totals that stay in the first-level cache."""
+    """A few rows at a time are added to totals that stay in the first-level cache."""
 
     def accumulate(self, tile: Tile) -> None:
-        asm, arithmetic = self.asm, self.arithmetic
+        asm = self.asm
         slots = (tile.length + (self.lanes - 1)) & -self.lanes
         level_bytes = slots * self.size
         cascade = Cascade(self.walk, asm.address_of(self.arena), level_bytes)
@@ -170,18 +174,18 @@ class Columns(Accumulator):
                 above = cascade.top + level_bytes
                 for slot in self._slots(tile, "combine"):
                     places = [level.at(slot, self.size) for level in (cascade.top, above)]
-                    self.store(places[0], arithmetic.combine(*map(self.load, places)))
+                    self.store(places[0], self.combine(*map(self.load, places)))
         asm.comment("move the last vector to where it overlaps")
         last = self.load(self.in_arena(slots - self.lanes))
         self.store(self.in_arena(tile.length - self.lanes), last)
 
     def _one_block(self, tile: Tile, block: Block, totals: Int) -> None:
-        asm, arithmetic = self.asm, self.arithmetic
+        asm = self.asm
         reader, rows = self.reader(self.walk.stride()), Stride(asm, self.walk.schedule.run_stride)
         row, left = tile.addresses[SOURCE] + block.offset, block.length
         last_slot = tile.length - self.lanes
         # The first rows join the identity, which a mask of zero makes every slot read.
-        identity, blank = arithmetic.identity(self.v), self.arena + -MARGIN
+        identity, blank = states.identity(self.reducer, self.v), self.arena + -MARGIN
         self.store(blank, identity)
         before, slot_mask = asm.address_of(blank), asm.integer(0)
         with asm.when(left == 0, "has_rows"):
@@ -197,7 +201,7 @@ class Columns(Accumulator):
                         asm.PREFETCHT1(place.sized(1))
                     terms = reader.read_all(places[:depth])
                     total = self.load(before.at(slot & slot_mask, self.size))
-                    total = absorb(self.config.formula, total, terms)
+                    total = states.absorb(self.reducer, total, terms)
                     self.store(totals.at(slot, self.size), total)
                 row += rows.stride * depth
                 before.set(totals)
@@ -213,31 +217,33 @@ class Packed(Accumulator):
 
     def accumulate(self, tile: Tile) -> None:
         v, length = self.v, self.config.layout.group
-        element, per_half = self.config.source.dtype.size, 16 // self.size
+        element, per_half = self.config.elements.dtype.size, 16 // self.size
         reader = Reader(v.fitting(per_half), self.config, per_half, element)
-        last_slot, identity = tile.length - self.lanes, self.arithmetic.identity(v)
+        last_slot, identity = tile.length - self.lanes, states.identity(self.reducer, v)
+        starts_at_zero = self.reducer.rounds and constant(0, v.dtype) in self.reducer.identity
         for slot in self.asm.range(0, tile.length, self.lanes, "rows"):
             output = slot.at_most(last_slot)
             first = tile.addresses[SOURCE].at(output * (length * element))
             pieces = []
             for piece in range(length):
                 starts = range(piece * per_half, length * self.lanes, length * per_half)
-                halves = [reader.read(first + start * element)[0] for start in starts]
-                pieces.append(v.join(*halves) if len(halves) == 2 else halves[0])
-            columns = [(_column(v, pieces, index),) for index in range(length)]
-            total = combine_all(self.arithmetic, columns)
-            if self.config.formula.operation == "sum":  # so that a sum of -0.0 is 0.0, as elsewhere
-                total = self.arithmetic.combine(total, identity)
+                halves = [reader.read(first + start * element) for start in starts]
+                pieces.append(tuple(map(v.join, *halves)) if len(halves) == 2 else halves[0])
+            columns = [
+                tuple(_column(v, word, index) for word in zip(*pieces)) for index in range(length)
+            ]
+            total = states.combine_all(self.reducer, columns)
+            if starts_at_zero:  # so that a sum of -0.0 is 0.0, as elsewhere
+                total = self.combine(total, identity)
             self.store(self.in_arena(output), total)
 
 
 LAYOUTS: dict[str, type[Accumulator]] = {"rows": Rows, "columns": Columns, "packed": Packed}
 
 
-def words_at(place: Memory, config: Config) -> list[Memory]:
+def words_at(place: Memory, config: ReduceConfig) -> list[Memory]:
     """Each word of a partial result has its own share of the arena."""
-    words = config.formula.words
-    return [place + word * (ARENA_BYTES // words + MARGIN) for word in range(words)]
+    return [place + word * (config.word_bytes + MARGIN) for word in range(config.reducer.words)]
 
 
 def _ahead(offset: Int, step: Integer, index: int) -> tuple[Int, int]:
@@ -247,7 +253,7 @@ def _ahead(offset: Int, step: Integer, index: int) -> tuple[Int, int]:
     return (offset + step * index if index else offset), 0
 
 
-def _column(v: Vectors, pieces: list[Vec], index: int) -> Vec:
+def _column(v: Vectors, pieces: Sequence[Vec], index: int) -> Vec:
     """Element `index` of each of the rows that lie end to end in `pieces`."""
     per_half = 16 // v.dtype.size
     found = [divmod(row * len(pieces) + index, per_half) for row in range(per_half)]

@@ -6,8 +6,8 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F64, U8, DType
-from jitgen.kernels.loops.reduce.arithmetic import State, arithmetic_of
-from jitgen.kernels.loops.reduce.config import Config
+from jitgen.kernels.loops.reduce.config import ReduceConfig
+from jitgen.kernels.loops.reduce.states import State, lift
 from jitgen.simd import conversion, transfer
 from jitgen.simd.vectors import Vec, Vectors
 
@@ -33,38 +33,36 @@ class Stride:
 class Reader:
     """Loads `lanes` elements that lie `stride` bytes apart. It never touches a byte between."""
 
-    def __init__(self, v: Vectors, config: Config, lanes: int, stride: Integer) -> None:
+    def __init__(self, v: Vectors, config: ReduceConfig, lanes: int, stride: Integer) -> None:
         self.v, self.lanes, self.stride = v, lanes, stride
-        self._source, self._formula = config.source, config.formula
+        self._elements, self._reducer = config.elements, config.reducer
         self._apart = Stride(v.asm, stride) if isinstance(stride, Int) and lanes > 1 else None
 
     def read(self, place: Memory) -> State:
-        if self._source.partial:
-            size = self.v.dtype.size
-            return tuple(self._load(place + word * size) for word in range(self._formula.words))
-        return arithmetic_of(self._formula).lift(self._load(place))
+        size, words = self._elements.dtype.size, self._reducer.element_words
+        return lift(self._reducer, tuple(self._load(place + word * size) for word in range(words)))
 
     def read_all(self, places: list[Memory]) -> list[State]:
-        """Extended arithmetic is a long chain of steps, so the chains take turns."""
-        turns = self.v.asm.interleaved(places) if self._formula.extended else places
+        """A costly reducer is a long dependency chain, so the chains are interleaved."""
+        turns = self.v.asm.interleaved(places) if self._reducer.costly else places
         return [self.read(place) for place in turns]
 
     def _load(self, place: Memory) -> Vec:
-        v, dtype = self.v, self._source.dtype
+        v, dtype = self.v, self._elements.dtype
         packed = Vectors(v.asm, U8, max(16, self.lanes * dtype.size))
         if self._apart:
             raw = self._gather(packed, iter(self._apart.places(place, self.lanes)))
         else:
             raw = Vec(packed, transfer.load(v.asm, place, self.lanes, dtype.size, None))
-        if self._source.swapped:
+        if self._elements.swapped:
             order = [(byte % 16) ^ (dtype.size - 1) for byte in range(packed.width)]
             raw = packed.op("PSHUFB", raw, packed.table(order, "swap_bytes"))
-        if self._source.boolean:
+        if self._elements.boolean:
             raw = packed.minimum(raw, 1)
         return _as_lanes(v, raw, dtype)
 
     def _gather(self, packed: Vectors, places: Iterator[Memory]) -> Vec:
-        asm, size = packed.asm, self._source.dtype.size
+        asm, size = packed.asm, self._elements.dtype.size
         if packed.width > 16:
             half = packed.fitting(16)
             return packed.join(self._gather(half, places), self._gather(half, places))

@@ -7,12 +7,12 @@ from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.asm.assembler import Arguments, Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Source
-from jitgen.kernels.loops.reduce.config import SOURCE, Call, Config, Schedule
+from jitgen.kernels.loops.reduce.config import SOURCE, ReduceArguments, ReduceConfig, Schedule
 
 
 class Tile(NamedTuple):
     length: Int
-    addresses: list[Int]  # of its first element in each stream
+    addresses: list[Int]  # of its first element in each array
 
 
 class Block(NamedTuple):
@@ -21,23 +21,23 @@ class Block(NamedTuple):
 
 
 class Walk:
-    def __init__(self, asm: Assembler, config: Config) -> None:
-        self.asm, self._streams = asm, config.streams
+    def __init__(self, asm: Assembler, config: ReduceConfig) -> None:
+        self.asm, self._arrays = asm, config.arrays
         self._start = asm.args.schedule
         self.schedule = Arguments(Schedule, self._start)
 
-    def stride(self, stream: int = SOURCE) -> Int:
+    def stride(self, array: int = SOURCE) -> Int:
         """The bytes from one of a tile's outputs to the next."""
-        return self.asm.integer(self._after_fields(self._streams + stream))
+        return self.asm.integer(self._after_fields(self._arrays + array))
 
     def tiles(self) -> Iterator[Tile]:
         asm, schedule = self.asm, self.schedule
-        operands = asm.argument_address.at(layout(Call).size)
-        arrays = [asm.args["source"], asm.args["target"]]
-        arrays += [operands + index * FIELD_BYTES for index in range(self._streams - len(arrays))]
+        operands = asm.argument_address.at(layout(ReduceArguments).size)
+        starts = [asm.args["source"], asm.args["target"]]
+        starts += [operands + index * FIELD_BYTES for index in range(self._arrays - len(starts))]
         for number in asm.range(asm.args["first_tile"], asm.args["stop_tile"], name="tiles"):
             position = asm.integer(0)
-            addresses = [asm.integer(at) + self._after_fields(n) for n, at in enumerate(arrays)]
+            addresses = [asm.integer(at) + self._after_fields(n) for n, at in enumerate(starts)]
             self._locate(number, schedule["tile_table"], [position, *addresses])
             yield Tile((schedule.outputs - position).at_most(schedule["tile"]), addresses)
 

@@ -236,7 +236,7 @@ def _describe(
             f"weight may have at most {checks.MAX_CHANNELS} input or output channels; got shape "
             f"{weight.shape} in {groups} groups"
         )
-    chain, operands = post.check(post_ops, has_out=True)
+    graph, operands = post.check(post_ops, has_out=True)
     biases = np.zeros(channels, np.float32) if bias is None else _by_channel("bias", bias, channels)
     if scale is not None and not real_array("scale", scale).ndim:
         scale = np.full(channels, scale)
@@ -252,7 +252,7 @@ def _describe(
         biased=bias is not None,
         scaled=scale is not None,
         out_dtype=None if out_dtype is None else checks.result_type("out_dtype", out_dtype),
-        chain=chain,
+        post_ops=graph,
     )
     return spec, Parameters(biases, scales, operands)
 

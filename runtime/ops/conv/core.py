@@ -8,7 +8,7 @@ import numpy as np
 
 from jitgen.asm.arguments import layout
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
-from jitgen.expr.post_ops import Chain, accumulates
+from jitgen.expr.post_ops import PostOpGraph
 from jitgen.kernels.conv.blocks import SHARE_BYTES, Operand, Share
 from jitgen.kernels.conv.config import ConvConfig, Layer, Shape, shape_for
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
     biased: bool
     scaled: bool
     out_dtype: DType | None
-    chain: Chain
+    post_ops: PostOpGraph
 
 
 class Parameters(NamedTuple):
@@ -66,7 +66,7 @@ def run(spec: Spec, parameters: Parameters, packer: Packer, x: Array, out: Any) 
             f"x must have {rank + 2} axes, or {rank + 1} without a batch, for weight of shape "
             f"{spec.weight_shape}; got shape {x.shape}"
         )
-    if out is None and accumulates(spec.chain):
+    if out is None and spec.post_ops.accumulates:
         raise ValueError("post_ops has an Accumulate, which adds to out; pass out=")
     out_dtype = None if out is None else writable(out).dtype
     source, source_last = _in_either_layout(x, rank, spec.channels_last)
@@ -87,7 +87,7 @@ def run(spec: Spec, parameters: Parameters, packer: Packer, x: Array, out: Any) 
         read = source, parameters.bias, parameters.scales, *operands
         in_place = not any(np.may_share_memory(out, array) for array in read)
     result: Array = out if in_place else arrays.aligned_empty(shape, prepared.result_dtype)
-    if not in_place and accumulates(spec.chain):
+    if not in_place and spec.post_ops.accumulates:
         result[...] = out
     if prepared.plan:
         weights = packer(prepared.shape)
@@ -154,7 +154,7 @@ def _prepare(
     source, weights = _operand_types(x_dtype, spec.weight_dtype)
     layer = Layer(spec.groups, inputs // spec.groups, columns, weights, source == S8)
     layer = with_best_path(layer, dimensions, target.isa)
-    needs_floats = spec.biased or spec.scaled or bool(spec.chain)
+    needs_floats = spec.biased or spec.scaled or bool(spec.post_ops)
     if weights == S8:
         _check_sums_fit(layer, dimensions)
         usual = F32 if needs_floats else S32
@@ -170,7 +170,7 @@ def _prepare(
         source_last,
         spec.channels_last,
         scaled,
-        spec.chain,
+        spec.post_ops,
         operands_vary,
     )
     images, steps, plan = math.prod(batch), shape_for(config, target.isa), None

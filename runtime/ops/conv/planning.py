@@ -85,7 +85,7 @@ def _work(shape: Shape, dimensions: Sequence[Dimension]) -> int:
     planar = shape.tiling.path is Path.PLANAR  # which multiplies the padding too
     positions = [-(-d.outputs // d.stride) if planar else d.inputs for d in dimensions]
     products = layer.depth * math.prod(positions) * math.prod(d.taps for d in dimensions)
-    stores = (4 + 16 * len(shape.config.chain)) * math.prod(d.outputs for d in dimensions)
+    stores = (4 + shape.config.post_ops.cost) * math.prod(d.outputs for d in dimensions)
     return 1 + (products + stores) * layer.groups * layer.columns // shape.tiling.format.lanes
 
 

@@ -9,11 +9,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitgen.expr.post_ops import accumulates
+from jitgen.expr.post_ops import NO_POST_OPS
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import target
 from jitgen.runtime.ops.checks import as_float
 from jitgen.runtime.ops.post_ops import PostOp, check
+from jitgen.runtime.ops.reduce import reductions
 from jitgen.runtime.ops.reduce.arguments import (
     as_array,
     as_axes,
@@ -28,7 +29,7 @@ from jitgen.runtime.ops.reduce.shortcut import latest
 
 AxisLike = SupportsIndex | tuple[SupportsIndex, ...] | None
 
-_NO_POST_OPS: Sequence[PostOp] = ()
+_NOT_GIVEN: Sequence[PostOp] = ()
 
 
 def sum(
@@ -40,12 +41,12 @@ def sum(
     initial: Any = None,
     *,
     out_dtype: DTypeLike | None = None,
-    post_ops: Sequence[PostOp] = _NO_POST_OPS,
+    post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.sum`, as accurate as pairwise summation on every axis."""
-    if dtype is out is initial is out_dtype is None and post_ops is _NO_POST_OPS:
+    if dtype is out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return latest["sum"](a, axis, keepdims)
-    return _reduce("sum", a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
+    return _reduce(reductions.SUM, a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
 
 
 def mean(
@@ -56,12 +57,12 @@ def mean(
     keepdims: bool = False,
     *,
     out_dtype: DTypeLike | None = None,
-    post_ops: Sequence[PostOp] = _NO_POST_OPS,
+    post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.mean`. It is finite even where the sum would overflow."""
-    if dtype is out is out_dtype is None and post_ops is _NO_POST_OPS:
+    if dtype is out is out_dtype is None and post_ops is _NOT_GIVEN:
         return latest["mean"](a, axis, keepdims)
-    return _reduce("mean", a, axis, dtype, out, keepdims, None, out_dtype, post_ops)
+    return _reduce(reductions.MEAN, a, axis, dtype, out, keepdims, None, out_dtype, post_ops)
 
 
 def prod(
@@ -73,12 +74,12 @@ def prod(
     initial: Any = None,
     *,
     out_dtype: DTypeLike | None = None,
-    post_ops: Sequence[PostOp] = _NO_POST_OPS,
+    post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.prod`. Only the result itself can overflow or underflow."""
-    if dtype is out is initial is out_dtype is None and post_ops is _NO_POST_OPS:
+    if dtype is out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return latest["prod"](a, axis, keepdims)
-    return _reduce("prod", a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
+    return _reduce(reductions.PROD, a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
 
 
 def max(
@@ -89,12 +90,12 @@ def max(
     initial: Any = None,
     *,
     out_dtype: DTypeLike | None = None,
-    post_ops: Sequence[PostOp] = _NO_POST_OPS,
+    post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.max`. Any NaN makes its result NaN."""
-    if out is initial is out_dtype is None and post_ops is _NO_POST_OPS:
-        return latest["max"](a, axis, keepdims)
-    return _reduce("max", a, axis, None, out, keepdims, initial, out_dtype, post_ops)
+    if out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
+        return latest["maximum"](a, axis, keepdims)
+    return _reduce(reductions.MAX, a, axis, None, out, keepdims, initial, out_dtype, post_ops)
 
 
 def min(
@@ -105,12 +106,12 @@ def min(
     initial: Any = None,
     *,
     out_dtype: DTypeLike | None = None,
-    post_ops: Sequence[PostOp] = _NO_POST_OPS,
+    post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.min`. Any NaN makes its result NaN."""
-    if out is initial is out_dtype is None and post_ops is _NO_POST_OPS:
-        return latest["min"](a, axis, keepdims)
-    return _reduce("min", a, axis, None, out, keepdims, initial, out_dtype, post_ops)
+    if out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
+        return latest["minimum"](a, axis, keepdims)
+    return _reduce(reductions.MIN, a, axis, None, out, keepdims, initial, out_dtype, post_ops)
 
 
 def vector_norm(
@@ -121,21 +122,21 @@ def vector_norm(
     ord: float = 2,
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
-    post_ops: Sequence[PostOp] = _NO_POST_OPS,
+    post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.linalg.vector_norm`, for a positive or infinite `ord`. Its powers never overflow."""
     if type(ord) is not int and not isinstance(ord, numbers.Real):
         raise TypeError(f"ord must be a positive number or inf; got {ord!r}")
     if not ord > 0:
         raise ValueError(f"ord must be a positive number or inf; got {ord!r}")
-    if out is out_dtype is None and post_ops is _NO_POST_OPS and ord == 2:
+    if out is out_dtype is None and post_ops is _NOT_GIVEN and ord == 2:
         return latest["vector_norm"](a, axis, keepdims)
-    order = as_float(ord)
-    return _reduce("vector_norm", a, axis, None, out, keepdims, None, out_dtype, post_ops, order)
+    norm = reductions.vector_norm(as_float(ord))
+    return _reduce(norm, a, axis, None, out, keepdims, None, out_dtype, post_ops)
 
 
 def _reduce(
-    name: str,
+    reduction: reductions.Reduction,
     a: Any,
     axis: Any,
     dtype: DTypeLike | None,
@@ -144,13 +145,12 @@ def _reduce(
     initial: Any,
     out_dtype: DTypeLike | None,
     post_ops: Sequence[PostOp],
-    order: float = 2.0,
 ) -> Any:
     if type(a) is not np.ndarray:
         a = as_array(a, "a")
     axis, keepdims = as_axes(axis), as_flag(keepdims)
-    chain, operands = (
-        ((), ()) if post_ops is _NO_POST_OPS else check(post_ops, has_out=out is not None)
+    graph, operands = (
+        (NO_POST_OPS, ()) if post_ops is _NOT_GIVEN else check(post_ops, has_out=out is not None)
     )
     if out is not None:
         check_out(out)
@@ -158,32 +158,31 @@ def _reduce(
         out_dtype = as_dtype(out_dtype, "out_dtype")
     if dtype is not None:
         dtype = as_dtype(dtype, "dtype")
-        if name == "mean" and dtype.kind in "iub":
+        if reduction is reductions.MEAN and dtype.kind in "iub":
             # NumPy truncates the quotient of an integer sum. That leaves each element to finish.
             total = sum(a, axis, dtype, keepdims=keepdims)
-            name, a, axis = (
-                "max",
-                np.asarray(total / (a.size // (total.size or 1))).astype(dtype),
-                (),
-            )
+            a = np.asarray(total / (a.size // (total.size or 1))).astype(dtype)
+            reduction, axis = reductions.MAX, ()
         elif dtype.kind == "b":  # adding is "or", and multiplying is "and"
-            initial = name == "prod" if initial is None else initial
-            name, a = "min" if name == "prod" else "max", a.astype(bool, copy=False)
+            multiplies = reduction is reductions.PROD
+            initial = multiplies if initial is None else initial
+            reduction = reductions.MIN if multiplies else reductions.MAX
+            a = a.astype(bool, copy=False)
 
     overlaps = False
     if out is not None:
         for array in (a, *operands):
             overlaps |= np.may_share_memory(out, array)
-        if chain and accumulates(chain):  # a copy, as an overflow repeats the reduction
+        if graph.accumulates:  # a copy, as an overflow repeats the reduction
             operands += (np.array(out, np.float32),)
-    options = Options(order, dtype, initial is not None, chain, out_dtype)
+    options = Options(dtype, initial is not None, graph, out_dtype)
     placement = Placement(
         None if out is None else (out.shape, out.strides, out.dtype),
         overlaps,
         tuple([(operand.shape, operand.strides) for operand in operands]),
     )
     prepared = prepare(
-        name, a.shape, a.strides, a.dtype, axis, keepdims, target(), options, placement
+        reduction, a.shape, a.strides, a.dtype, axis, keepdims, target(), options, placement
     )
     start = 0 if initial is None else as_scalar(initial, prepared.result_dtype)
     if out is None or prepared.writes_out:

@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from jitgen.runtime.machine.arrays import Array, is_masked, understood_dtype
 from jitgen.runtime.ops.checks import flag
-from jitgen.runtime.ops.reduce.recipe import NumpyType, element_type
+from jitgen.runtime.ops.reduce.recipe import element_type
+from jitgen.runtime.ops.reduce.reductions import NumpyType
 
 Shape = tuple[int, ...]
 Axes = int | Shape | None

@@ -15,7 +15,7 @@ _WIDE_BYTES = 1024  # a stretch of memory that is read at full speed
 
 class Axis(NamedTuple):
     length: int
-    strides: tuple[int, ...]  # in bytes, for each stream; a reduced axis has only the source's
+    strides: tuple[int, ...]  # in bytes, for each array; a reduced axis has only the source's
 
     @property
     def stride(self) -> int:
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
 class Problem(NamedTuple):
     kept: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
-    origins: tuple[int, ...]  # each stream's first element, in bytes from its array's address
+    origins: tuple[int, ...]  # each array's first element, in bytes from its array's address
 
     @property
     def outputs(self) -> int:
@@ -64,8 +64,8 @@ def simplified(problem: Problem) -> Problem:
     def forward(axes: Iterable[Axis]) -> Iterable[Axis]:
         for axis in axes:
             if axis.stride < 0:
-                for stream, stride in enumerate(axis.strides):
-                    origins[stream] += stride * (axis.length - 1)
+                for array, stride in enumerate(axis.strides):
+                    origins[array] += stride * (axis.length - 1)
                 axis = Axis(axis.length, tuple(-stride for stride in axis.strides))
             yield axis
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jitgen.kernels.loops.reduce import kernel
-from jitgen.kernels.loops.reduce.config import Config, Finish, Formula, Source
+from jitgen.kernels.loops.reduce.config import Elements, Output, ReduceConfig
 from jitgen.runtime.machine import arrays, cache, threads
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.ops.reduce import geometry
@@ -18,7 +18,7 @@ _ELEMENTS_PER_TURN = 2**24  # of each thread, before Python gets to handle Ctrl-
 _TASKS_PER_THREAD = 4
 _CACHE_LINE = 64
 
-# The two parts of a `Call`.
+# The two parts of a `ReduceArguments`.
 _pack_start, _pack_task = struct.Struct("<4q").pack, struct.Struct("<3q").pack
 
 
@@ -31,14 +31,14 @@ class Buffers(NamedTuple):
 
 class Pass:
     def __init__(
-        self, problem: Problem, config: Config, buffers: Buffers, divisor: int, target: Target
+        self, problem: Problem, config: ReduceConfig, buffers: Buffers, terms: int, target: Target
     ) -> None:
-        config, self._words, self.tiles = schedule(problem, config, target.isa, divisor)
+        config, self._words, self.tiles = schedule(problem, config, target.isa, terms)
         self.function = cache.load(kernel.generate, config, target)
         self.schedule = arrays.address(self._words)
         self.reads_scratch, self.writes_scratch = buffers
         elements = problem.outputs * max(1, problem.terms)
-        size = config.formula.lanes.size * (8 if config.formula.extended else 1)
+        size = config.reducer.lanes.size * (8 if config.reducer.costly else 1)
         self.most_threads = min(self.tiles, max(1, elements * size // _BYTES_PER_THREAD))
         self._tiles_per_turn = max(1, self.tiles * _ELEMENTS_PER_TURN // elements)
         self._turns: dict[int, list[list[bytes]]] = {}
@@ -69,19 +69,21 @@ class Pass:
 
 
 class Plan:
-    """The passes for one of a recipe's formulas."""
+    """The passes for one of a reduction's reducers."""
 
     def __init__(self, problem: Problem, recipe: Recipe, target: Target, attempt: int = 0) -> None:
         self._problem, self._recipe, self._target, self._attempt = problem, recipe, target, attempt
-        self._formula: Formula = recipe.formulas[attempt]
+        self._reducer = recipe.reducer(attempt)
         self._fallback: Plan | None = None
         self.passes: list[Pass] = []
-        self._scratch_bytes = _CACHE_LINE  # the alarm comes first
+        self._scratch_bytes = _CACHE_LINE  # the word for range errors comes first
         if problem.outputs:
-            self._add(problem, recipe.source, recipe.finish, Buffers())
+            self._add(
+                problem, ReduceConfig(self._reducer, recipe.elements, recipe.output), Buffers()
+            )
 
     def run(self, source: int, target: int, initial: float, operands: bytes) -> None:
-        bits = lane_bits(initial, self._formula.lanes) if self._recipe.finish.initial else 0
+        bits = lane_bits(initial, self._reducer.lanes) if self._recipe.output.initial else 0
         scratch = arrays.take_scratch(self._scratch_bytes)
         base = arrays.address(scratch)
         scratch[0] = lost = 0
@@ -99,23 +101,22 @@ class Plan:
                 self._fallback = Plan(self._problem, self._recipe, self._target, self._attempt + 1)
             self._fallback.run(source, target, initial, operands)
 
-    def _add(self, problem: Problem, source: Source, finish: Finish, buffers: Buffers) -> None:
-        problem, formula = geometry.simplified(problem), self._formula
-        cut = geometry.choose_cut(problem, source.dtype.size)
+    def _add(self, problem: Problem, config: ReduceConfig, buffers: Buffers) -> None:
+        problem, (reducer, elements, output, _) = geometry.simplified(problem), config
+        cut = geometry.choose_cut(problem, elements.dtype.size)
         if cut is None:
-            config = Config(formula, source, finish)
             self.passes.append(Pass(problem, config, buffers, self._problem.terms, self._target))
             return
-        lanes = formula.lanes
+        lanes = reducer.lanes
         firsts, second, nbytes = geometry.apply_cut(
-            problem, cut, self._scratch_bytes, lanes.size * formula.words
+            problem, cut, self._scratch_bytes, lanes.size * reducer.words
         )
         self._scratch_bytes += -(-nbytes // _CACHE_LINE) * _CACHE_LINE
         # Where a partial result is like any element, these passes share the ordinary kernels.
-        special = formula.extended or formula.power is not None
-        unfinished = Finish(root=not special, result=lanes, target=lanes)
-        for first in firsts:
-            self._add(first, source, unfinished, buffers._replace(writes_scratch=True))
-        self._add(
-            second, Source(lanes, partial=special), finish, buffers._replace(reads_scratch=True)
+        writing = ReduceConfig(
+            reducer.writing_partials(), elements, Output(result=lanes, target=lanes)
         )
+        for first in firsts:
+            self._add(first, writing, buffers._replace(writes_scratch=True))
+        reading = ReduceConfig(reducer.reading_partials(), Elements(lanes), output)
+        self._add(second, reading, buffers._replace(reads_scratch=True))

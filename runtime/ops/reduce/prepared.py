@@ -15,7 +15,8 @@ from jitgen.runtime.ops.post_ops import strides_over
 from jitgen.runtime.ops.reduce.arguments import Axes, Shape
 from jitgen.runtime.ops.reduce.geometry import Axis, Problem, dense_strides
 from jitgen.runtime.ops.reduce.plan import Plan
-from jitgen.runtime.ops.reduce.recipe import NumpyType, Options, recipe_for
+from jitgen.runtime.ops.reduce.recipe import Options, recipe_for
+from jitgen.runtime.ops.reduce.reductions import IfEmpty, NumpyType, Reduction
 
 
 class Placement(NamedTuple):
@@ -32,7 +33,7 @@ _NO_OPTIONS, _NO_PLACEMENT = Options(), Placement()
 class Prepared:
     def __init__(
         self,
-        name: str,
+        reduction: Reduction,
         shape: Shape,
         strides: Shape,
         dtype: NumpyType,
@@ -43,10 +44,8 @@ class Prepared:
         placement: Placement = _NO_PLACEMENT,
     ) -> None:
         out_shape, out_strides, out_dtype = placement.out or (None, (), None)
-        recipe, axes = (
-            recipe_for(name, dtype, options, out_dtype),
-            reduced_axes(name, axis, len(shape)),
-        )
+        recipe = recipe_for(reduction, dtype, options, out_dtype)
+        axes = reduced_axes(reduction, axis, len(shape))
         reduced = tuple(Axis(shape[index], (strides[index],)) for index in axes)
         kept = [
             Axis(1 if index in axes else length, (stride,))
@@ -57,12 +56,13 @@ class Prepared:
         if out_shape not in (None, self.shape):
             raise ValueError(f"out must have the result's shape, {self.shape}; got {out_shape}")
         empty = not math.prod(axis.length for axis in reduced)
-        if empty and name in ("max", "min") and not options.initial:
+        if empty and reduction.if_empty is IfEmpty.RAISE and not options.initial:
             raise ValueError(
-                f"zero-size array to reduction operation {name}imum which has no identity: a has "
-                f"shape {shape} and axis is {axis}; pass initial="
+                f"zero-size array to reduction operation {reduction.name} which has no identity: "
+                f"a has shape {shape} and axis is {axis}; pass initial="
             )
-        self._warns = empty and name == "mean"
+        warns = empty and reduction.if_empty is IfEmpty.WARN
+        self._warning = f"{reduction.name.capitalize()} of empty slice" if warns else None
 
         self.result_dtype, self.dtype = recipe.result, recipe.written
         self.writes_out = (
@@ -77,10 +77,10 @@ class Prepared:
         )
 
         operands = [strides_over(self.shape, *operand) for operand in placement.operands]
-        streams = zip((axis.stride for axis in kept), out_strides, *operands)
+        steps = zip((axis.stride for axis in kept), out_strides, *operands)
         origins = (0,) * (FIRST_OPERAND + len(operands))
         self._plan = Plan(
-            Problem(tuple(map(Axis, self.shape, streams)), reduced, origins), recipe, target
+            Problem(tuple(map(Axis, self.shape, steps)), reduced, origins), recipe, target
         )
         passes = self._plan.passes
         self.only_pass = passes[0] if len(passes) == 1 and not empty else None
@@ -96,8 +96,8 @@ class Prepared:
         initial: float = 0,
         operands: tuple[Array, ...] = (),
     ) -> Any:
-        if self._warns:
-            warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
+        if self._warning:
+            warnings.warn(self._warning, RuntimeWarning, stacklevel=2)
         result = self.allocate() if out is None else out
         packed = struct.pack(f"<{len(operands)}q", *map(address, operands)) if operands else b""
         self._plan.run(address(a), address(result), initial, packed)
@@ -107,10 +107,10 @@ class Prepared:
 prepare = cache.planned(Prepared)
 
 
-def reduced_axes(name: str, axis: Axes, ndim: int) -> Shape:
+def reduced_axes(reduction: Reduction, axis: Axes, ndim: int) -> Shape:
     if axis is None:
         return tuple(range(ndim))
-    if ndim == 0 and axis in (0, -1) and name not in ("mean", "vector_norm"):  # as NumPy allows
+    if ndim == 0 and axis in (0, -1) and reduction.scalars_have_axis:
         return ()
     given = axis if isinstance(axis, tuple) else (axis,)
     for index in given:

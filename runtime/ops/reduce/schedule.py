@@ -10,12 +10,10 @@ from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.dtypes import DType
 from jitgen.isa import Isa
 from jitgen.kernels.loops.reduce.config import (
-    ARENA_BYTES,
     LONGEST_PACKED,
     ROW_GROUP,
-    TILE_BYTES,
-    Config,
     Layout,
+    ReduceConfig,
     Schedule,
     most_lanes,
 )
@@ -32,12 +30,12 @@ _ROW_STEPS, _COLUMN_STEPS = 16, 8
 
 
 class Scheduled(NamedTuple):
-    config: Config
+    config: ReduceConfig
     words: Array  # a `Schedule` and its tables
     tiles: int
 
 
-def schedule(problem: Problem, config: Config, isa: Isa, divisor: int) -> Scheduled:
+def schedule(problem: Problem, config: ReduceConfig, isa: Isa, terms: int) -> Scheduled:
     """Complete `config` with the layout that suits a simplified problem."""
     kept = list(problem.kept) or [Axis(1, (0,) * len(problem.origins))]
     reduced = list(problem.reduced) or [Axis(1, (0,))]
@@ -47,7 +45,7 @@ def schedule(problem: Problem, config: Config, isa: Isa, divisor: int) -> Schedu
     config = config._replace(layout=layout)
 
     block = max(1, run.length)
-    if config.formula.rounds:
+    if config.reducer.rounds:
         # The errors of many lanes average out, so those may run twice as far.
         row_steps = _ROW_STEPS * (2 if layout.lanes >= 8 else 1)
         steps = row_steps * layout.lanes if layout.kind == "rows" else _COLUMN_STEPS
@@ -70,7 +68,7 @@ def schedule(problem: Problem, config: Config, isa: Isa, divisor: int) -> Schedu
         block=block,
         blocks=blocks,
         block_table=block_table * FIELD_BYTES,
-        divisor=lane_bits(divisor, config.formula.lanes),
+        terms=lane_bits(terms, config.reducer.lanes),
     )
     words = [*fields, *problem.origins, *outputs.strides, *_table(tile_axes), *_table(block_axes)]
     return Scheduled(config, np.array(words, np.int64), math.prod(line[0] for line in tile_axes))
@@ -81,19 +79,19 @@ def lane_bits(value: float, lanes: DType) -> int:
 
 
 def _choose_layout(
-    problem: Problem, kept: list[Axis], reduced: list[Axis], config: Config, isa: Isa
+    problem: Problem, kept: list[Axis], reduced: list[Axis], config: ReduceConfig, isa: Isa
 ) -> tuple[Axis, Axis, Layout]:
     """The tiles' axis, the blocks' axis, and the layout."""
-    formula, source = config.formula, config.source
-    element = source.dtype.size * (formula.words if source.partial else 1)
-    fewest = 16 // formula.lanes.size  # rows are folded by shuffles, which need a whole register
+    reducer, elements = config.reducer, config.elements
+    element = elements.dtype.size * reducer.element_words
+    fewest = 16 // reducer.lanes.size  # rows are folded by shuffles, which need a whole register
     uncached = problem.outputs * problem.terms * element >= _UNCACHED_BYTES
 
     def laid_along(axis: Axis) -> Layout:
-        strided = axis.length > 1 and (axis.stride != element or element != source.dtype.size)
-        most = most_lanes(isa, formula, source, strided=strided)
+        strided = axis.length > 1 and (axis.stride != element or element != elements.dtype.size)
+        most = most_lanes(isa, reducer, elements, strided=strided)
         if uncached:  # loads of 64 bytes were a quarter slower from main memory
-            most = min(most, 32 // source.dtype.size)
+            most = min(most, 32 // elements.dtype.size)
         return Layout(lanes=min(most, 1 << axis.length.bit_length() - 1), group=1, strided=strided)
 
     outputs, run = kept[0], reduced[0]
@@ -102,10 +100,11 @@ def _choose_layout(
         and 2 <= run.length <= LONGEST_PACKED
         and (run.stride, outputs.stride) == (element, run.length * element)
         and outputs.length >= _LONG_AXIS
-        and formula.lanes.size >= 4
-        and not formula.extended
+        and reducer.lanes.size >= 4
+        and reducer.element_words == 1
+        and not reducer.costly
     ):
-        lanes = min(2 * fewest, most_lanes(isa, formula, source, strided=False))
+        lanes = min(2 * fewest, most_lanes(isa, reducer, elements, strided=False))
         return outputs, run, Layout("packed", lanes, run.length)
 
     if problem.reduces_innermost and run.length >= fewest:
@@ -124,9 +123,9 @@ def _choose_layout(
             layout._replace(kind="columns", prefetch=prefetch),
         )
     outputs = _nearest_long(kept)
-    # Short rows share the cost of a fold. Long ones arrive faster as a single stream.
-    short = lanes_axis.length * formula.lanes.size < _SHORT_ROW_BYTES
-    if short and outputs.length > 2 and not formula.extended:
+    # Short rows share the cost of a fold. Long ones arrive faster one at a time.
+    short = lanes_axis.length * reducer.lanes.size < _SHORT_ROW_BYTES
+    if short and outputs.length > 2 and not reducer.costly:
         widest = layout.lanes if lanes_axis.length >= 4 * layout.lanes else 2 * fewest
         layout = layout._replace(group=ROW_GROUP, lanes=min(layout.lanes, widest))
     return outputs, lanes_axis, layout
@@ -136,12 +135,12 @@ def _nearest_long(axes: Sequence[Axis]) -> Axis:
     return min(axes, key=lambda axis: (-min(axis.length, _LONG_AXIS), axis.distance))
 
 
-def _tile_length(problem: Problem, config: Config, outputs: Axis, blocks: int) -> int:
-    layout, formula = config.layout, config.formula
-    most = TILE_BYTES // config.widest
+def _tile_length(problem: Problem, config: ReduceConfig, outputs: Axis, blocks: int) -> int:
+    layout, reducer = config.layout, config.reducer
+    most = config.longest_tile
     if layout.kind == "columns":
         unit, levels = layout.lanes, (blocks - 1).bit_length() + 1
-        most = min(most, ARENA_BYTES // formula.words // levels // formula.lanes.size)
+        most = min(most, config.word_bytes // levels // reducer.lanes.size)
         if layout.strided:  # the elements between the lanes should still be cached for their turn
             most = min(most, max(_LONG_AXIS, _CACHED_BYTES // (outputs.stride or 1)))
     else:

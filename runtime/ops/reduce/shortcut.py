@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jitgen.kernels.loops.reduce.config import OPERATIONS, Call
+from jitgen.kernels.loops.reduce.config import ReduceArguments
 from jitgen.runtime.machine import cache
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target, target
@@ -15,30 +15,42 @@ from jitgen.runtime.machine.native import ffi
 from jitgen.runtime.machine.tracing import observers
 from jitgen.runtime.ops.reduce.arguments import Axes, Shape, as_array, as_axes, as_flag
 from jitgen.runtime.ops.reduce.prepared import Prepared
-from jitgen.runtime.ops.reduce.recipe import NumpyType
+from jitgen.runtime.ops.reduce.reductions import (
+    EUCLIDEAN_NORM,
+    MAX,
+    MEAN,
+    MIN,
+    PROD,
+    SUM,
+    NumpyType,
+    Reduction,
+)
 
-Reducer = Callable[[Any, Any, Any], Any]  # takes a, axis and keepdims
+Repeat = Callable[[Any, Any, Any], Any]  # takes a, axis and keepdims
 
-_SOURCE, _TARGET = Call._fields.index("source"), Call._fields.index("target")
+_SOURCE, _TARGET = ReduceArguments._fields.index("source"), ReduceArguments._fields.index("target")
 _CHECKED = object()  # in place of keepdims, where the arguments are known to fit
-_SCHEDULE = Call._fields.index("schedule")  # the first that differs between tasks
-_ALARM = len(Call._fields)  # the word after the arguments
+_SCHEDULE = ReduceArguments._fields.index("schedule")  # the first that differs between tasks
+_RANGE_ERROR = len(ReduceArguments._fields)  # the word after the arguments
 
 
-def _look_up(name: str, a: Any, axis: Any, keepdims: Any) -> Any:
+def _look_up(reduction: Reduction, a: Any, axis: Any, keepdims: Any) -> Any:
     if type(a) is not ndarray:
         a = as_array(a, "a")
     axes, keepdims = as_axes(axis), keepdims is not False and as_flag(keepdims)
-    return _shortcut(name, a.shape, a.strides, a.dtype, axes, keepdims, target())(a, axes)
+    return _shortcut(reduction, a.shape, a.strides, a.dtype, axes, keepdims, target())(a, axes)
 
 
 # Each function's last call, ready to be repeated. It hands any other kind of call to `_look_up`.
-latest: dict[str, Reducer] = {name: partial(_look_up, name) for name in OPERATIONS}
+latest: dict[str, Repeat] = {
+    reduction.name: partial(_look_up, reduction)
+    for reduction in (SUM, MEAN, PROD, MAX, MIN, EUCLIDEAN_NORM)
+}
 
 
 @cache.planned
 def _shortcut(
-    name: str,
+    reduction: Reduction,
     shape: Shape,
     strides: Shape,
     dtype: NumpyType,
@@ -47,7 +59,7 @@ def _shortcut(
     chosen: Target,
 ) -> Callable[[Array, Any], Any]:
     """A function that takes a checked array and axis, and makes itself the latest."""
-    prepared = Prepared(name, shape, strides, dtype, axes, keep, chosen)
+    prepared = Prepared(reduction, shape, strides, dtype, axes, keep, chosen)
     only = None if chosen.emulate else prepared.only_pass
     enter = only.function.run_unobserved if only and only.most_threads == 1 else None
     allocate = prepared.allocate if prepared.shape else None
@@ -57,9 +69,11 @@ def _shortcut(
 
     def pack() -> tuple[memoryview, object, Array]:
         assert only is not None
-        words, scalar = np.zeros(_ALARM + 1, np.int64), np.zeros(1, prepared.dtype)
-        alarm = address(words[_ALARM:])
-        words[:_ALARM] = Call(0, address(scalar), alarm, 0, only.schedule, 0, only.tiles)
+        words, scalar = np.zeros(_RANGE_ERROR + 1, np.int64), np.zeros(1, prepared.dtype)
+        range_error = address(words[_RANGE_ERROR:])
+        words[:_RANGE_ERROR] = ReduceArguments(
+            0, address(scalar), range_error, 0, only.schedule, 0, only.tiles
+        )
         return words.data, ffi.cast("char*", address(words)), scalar
 
     def call(a: Any, axis: Any, keepdims: Any) -> Any:
@@ -72,7 +86,7 @@ def _shortcut(
             and a.dtype is dtype
             and target() is checked_target
         ):
-            return _look_up(name, a, axis, keepdims)
+            return _look_up(reduction, a, axis, keepdims)
         if observers or only is None:
             return prepared.run(a)
         try:
@@ -90,7 +104,7 @@ def _shortcut(
             only.run(words[:_SCHEDULE].tobytes(), b"")
         if not allocate:
             result = scalar[0]
-        if words[_ALARM]:
+        if words[_RANGE_ERROR]:
             return prepared.run(a)
         spare.append(packed)
         return result
@@ -98,7 +112,7 @@ def _shortcut(
     def adopt(a: Array, axis: Any) -> Any:
         nonlocal checked_axis, checked_target
         checked_axis, checked_target = axis, target()
-        latest[name] = call
+        latest[reduction.name] = call
         return call(a, axis, _CHECKED)
 
     return adopt
