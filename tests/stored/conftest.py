@@ -33,6 +33,6 @@ def stored(tmp_path_factory):
     command = ["git", "archive", RELEASE, "jitgen", "kernels", "runtime", "interop"]
     archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
-    # The working folder comes first on the path, so only `tests` is found in this checkout.
-    run_python(_WRITER, cwd=release, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    path = f"{release}{os.pathsep}{ROOT}"  # so that only `tests` is found in this checkout
+    run_python(_WRITER, cwd=release, env=os.environ | {"PYTHONPATH": path})
     return release / "stored"
