@@ -5,21 +5,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jitgen
-from jitgen.interop.onnx.nodes import FLOATS, Array, Node, Shape, Unsupported, Value
-from jitgen.runtime.ops.ort.call import Call
+from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Shape, Unsupported
+from jitgen.runtime.ops.conv import geometry
+from jitgen.runtime.ops.ort.tensors import NodeTensors
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations", "output_padding")
 _ATTRIBUTES = {*_PER_AXIS, "auto_pad", "group", "output_shape", "pads"}
 _LEAST_PRODUCTS = 2**23
 
 
-class _Axis(NamedTuple):
+class _OutputAxis(NamedTuple):
     padding: tuple[int, int]
     computed: int
     outputs: int  # more than `computed` when `output_shape` reaches past every input
 
 
-class _Plan(NamedTuple):
+class _SizedConvolution(NamedTuple):
     size: Shape  # of X, without the batch and the channels
     output: Shape  # without the batch
     computed: Shape
@@ -27,8 +28,8 @@ class _Plan(NamedTuple):
     convolve: Callable[..., Array]
 
 
-class Convolution:
-    def __init__(self, node: Node) -> None:
+class ConvTransposeOperator:
+    def __init__(self, node: NodeInfo) -> None:
         node.require(FLOATS, _ATTRIBUTES)
         attributes, rank = node.attributes, _rank(node)
         self._auto_pad = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -45,29 +46,48 @@ class Convolution:
                 raise Unsupported(f"{name}={values}")
         if self._auto_pad != "NOTSET" and any(self._pads):
             raise Unsupported("both auto_pad and pads")
-        for extra, *steps in zip(self._output_padding, self._strides, self._dilations):
-            if extra >= max(steps):
-                raise Unsupported(f"output_padding={self._output_padding}")
+        x, weight = node.input(0), node.input(1)
+        if weight.shape and 0 in weight.shape:
+            raise Unsupported(f"empty weights of shape {weight.shape}")
+        try:
+            padding = list(zip(self._pads[:rank], self._pads[rank:]))
+            geometry.options(rank, self._strides, padding, self._output_padding, self._dilations)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(error) from None
 
         self._constant = node.constant(1, 2)
-        self._last_plan: _Plan | None = None
-        x, weight = node.inputs[0] or Value(), node.inputs[1] or Value()
-        self.worthwhile = x.likely_size() * weight.likely_size(slice(1, None)) >= _LEAST_PRODUCTS
+        self._last_plan: _SizedConvolution | None = None
+        products = x.likely_size() * weight.likely_size(slice(1, None))
+        self.reason_to_leave = None if products >= _LEAST_PRODUCTS else NOT_WORTH_IT
+        self.only_on_jitgen = any(
+            self._may_overhang(axis, x.size(2 + axis), weight.size(2 + axis))
+            for axis in range(rank)
+        )
 
-    def __call__(self, call: Call) -> None:
-        x, plan = call.input(0), self._last_plan
+    def _may_overhang(self, axis: int, size: int | None, taps: int | None) -> bool:
+        """Whether the output may end a stride or more past the last one that an input reaches."""
+        overhang = self._output_padding[axis]
+        if self._output_shape[axis] is not None:
+            if size is None or taps is None:
+                return True
+            _, computed, outputs = self._axis(axis, size, taps)
+            overhang += outputs - computed
+        return bool(overhang >= self._strides[axis])
+
+    def __call__(self, tensors: NodeTensors) -> None:
+        x, plan = tensors.input(0), self._last_plan
         if plan is None or plan.size != x.shape[2:]:
-            plan = self._plan(x, call.input(1), call.input(2))
+            plan = self._plan(x, tensors.input(1), tensors.input(2))
             if self._constant:
                 self._last_plan = plan
-        y = call.output(0, (len(x), *plan.output))
+        y = tensors.output(0, (len(x), *plan.output))
         if plan.computed != plan.output[1:]:
-            bias = call.input(2)
+            bias = tensors.input(2)
             y[...] = 0 if bias is None else bias.reshape(-1, *[1] * len(plan.size))
             y = y[..., *map(slice, plan.computed)]
         plan.convolve(x, out=y)
 
-    def _plan(self, x: Array, weight: Array, bias: Array | None) -> _Plan:
+    def _plan(self, x: Array, weight: Array, bias: Array | None) -> _SizedConvolution:
         rank, kernel = len(self._strides), weight.shape[2:]
         if x.ndim != rank + 2 or weight.ndim != rank + 2:
             raise ValueError(
@@ -80,9 +100,11 @@ class Convolution:
         if min(outputs) < 1:
             raise ValueError(f"X of shape {x.shape} leaves no output after padding {padding}")
         output = weight.shape[1] * self._groups, *outputs
-        return _Plan(x.shape[2:], output, computed, padding, self._function(weight, bias, padding))
+        return _SizedConvolution(
+            x.shape[2:], output, computed, padding, self._function(weight, bias, padding)
+        )
 
-    def _axis(self, axis: int, size: int, taps: int) -> _Axis:
+    def _axis(self, axis: int, size: int, taps: int) -> _OutputAxis:
         stride, dilation = self._strides[axis], self._dilations[axis]
         extra, wanted = self._output_padding[axis], self._output_shape[axis]
         full = (size - 1) * stride + (taps - 1) * dilation + 1 + extra
@@ -93,7 +115,7 @@ class Convolution:
             before = total // 2 if self._auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before
         computed = full - before - after
-        return _Axis((before, after), computed, computed if wanted is None else wanted)
+        return _OutputAxis((before, after), computed, computed if wanted is None else wanted)
 
     def _function(
         self, weight: Array, bias: Array | None, padding: Sequence[Shape]
@@ -113,7 +135,7 @@ class Convolution:
         return jitgen.ConvTranspose(weight, bias, **options)
 
 
-def _rank(node: Node) -> int:
+def _rank(node: NodeInfo) -> int:
     ranks = [len(value.shape) - 2 for value in node.inputs[:2] if value and value.shape]
     ranks += [len(node.attributes[name]) for name in _PER_AXIS if name in node.attributes]
     if not ranks or not 1 <= ranks[0] <= 3:

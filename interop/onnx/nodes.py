@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from jitgen.runtime.ops.ort.call import Call
+from jitgen.runtime.ops.ort.tensors import NodeTensors
 
 Shape = tuple[int, ...]
+PartialShape = tuple[int | None, ...]
 Array = NDArray[Any]
 
 FLOATS = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16})
@@ -18,6 +19,8 @@ INTEGERS = frozenset(
 )
 ELEMENTS = FLOATS | INTEGERS | {TensorProto.DOUBLE, TensorProto.BOOL}
 
+NOT_WORTH_IT = "not worth the hand-over"
+
 _LIKELY_DIMENSION = 64
 
 
@@ -25,26 +28,34 @@ class Unsupported(Exception):
     """Why a node stays with ONNX Runtime."""
 
 
-class Value(NamedTuple):
+class TensorInfo(NamedTuple):
     element: int = TensorProto.UNDEFINED
-    shape: tuple[int | None, ...] | None = None
+    shape: PartialShape | None = None  # what is proven of it
+    likely_shape: PartialShape | None = None  # with what the model declares; for estimates only
     constant: bool = False  # the same in every run
     content: Array | None = None  # of a small constant that the model spells out
 
     def likely_size(self, axes: slice = slice(None)) -> float:
         """The number of elements along these axes, with a guess for what the model leaves open."""
-        if self.shape is None:
+        if self.likely_shape is None:
             return math.inf
-        return math.prod(_LIKELY_DIMENSION if size is None else size for size in self.shape[axes])
+        sizes = self.likely_shape[axes]
+        return math.prod(_LIKELY_DIMENSION if size is None else size for size in sizes)
+
+    def size(self, axis: int) -> int | None:
+        """The proven length of an axis."""
+        return self.shape[axis] if self.shape and axis < len(self.shape) else None
 
 
-class Node(NamedTuple):
+class NodeInfo(NamedTuple):
     op_type: str
     attributes: dict[str, Any]
-    inputs: Sequence[Value | None]  # None for one that is left out
+    inputs: Sequence[TensorInfo | None]  # None for one that is left out
     element: int  # of the first input and of every output
 
     def require(self, elements: Collection[int], attributes: Collection[str]) -> None:
+        if self.element == TensorProto.UNDEFINED:
+            raise Unsupported("an element type that cannot be inferred")
         if self.element not in elements:
             raise Unsupported(f"element type {TensorProto.DataType.Name(self.element)}")
         if unknown := self.attributes.keys() - attributes:
@@ -57,16 +68,20 @@ class Node(NamedTuple):
             raise Unsupported(f"{name}={value}")
         return value
 
+    def input(self, position: int) -> TensorInfo:
+        return self.inputs[position] or TensorInfo()
+
     def constant(self, *positions: int) -> bool:
         return all(value.constant for i in positions if (value := self.inputs[i]))
 
 
-class Operator(Protocol):
+class NodeOperator(Protocol):
     """Runs one node, from any number of threads at once."""
 
-    worthwhile: bool  # whether it should repay the hand-over
+    reason_to_leave: str | None  # None if taking the node should save time
+    only_on_jitgen: bool  # ONNX Runtime may load the node, and then refuse to run it
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: NodeInfo) -> None:
         """Raises `Unsupported`."""
 
-    def __call__(self, call: Call) -> None: ...
+    def __call__(self, tensors: NodeTensors) -> None: ...

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from jitgen.interop.onnx.nodes import FLOATS, Array, Node, Unsupported, Value
-from jitgen.runtime.ops.ort.call import Call
+from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Unsupported
+from jitgen.runtime.ops.ort.custom_op import computed_type
+from jitgen.runtime.ops.ort.tensors import NodeTensors
 from jitgen.runtime.ops.rnn import core
 from jitgen.runtime.ops.rnn.shortcut import Shortcuts
 from jitgen.runtime.ops.rnn.spec import make_spec, suffix
@@ -22,8 +23,10 @@ _OWN_ATTRIBUTE = {"RNN": "activation_alpha", "GRU": "linear_before_reset", "LSTM
 _LEAST_PRODUCTS = 2**25  # for a call that must enter Python
 
 
-class Recurrent:
-    def __init__(self, node: Node) -> None:
+class RecurrentOperator:
+    only_on_jitgen = False
+
+    def __init__(self, node: NodeInfo) -> None:
         node.require(FLOATS, {*_ATTRIBUTES, _OWN_ATTRIBUTE[node.op_type]})
         node.choice("input_forget", 0)
         direction = node.choice("direction", "forward", "reverse", "bidirectional")
@@ -44,14 +47,28 @@ class Recurrent:
         }
         self._constant = node.constant(_W, _R, _B, _P)
         self._prepared: Shortcuts | None = None
-        plain = self._directions == 1 and node.inputs[_LENGTHS] is None
-        replayable = plain and node.element == TensorProto.FLOAT
-        # Weights that may change would be reordered and packed for every run.
-        self.worthwhile = self._constant and (replayable or _products(node) >= _LEAST_PRODUCTS)
+        self._check_sizes(node)
+        self.reason_to_leave = self._reason_to_leave(node)
 
-    def __call__(self, call: Call) -> None:
-        x, lengths, h, c = map(call.input, (_X, _LENGTHS, _H, _C))
-        prepared = self._prepared or self._prepare(call)
+    def _check_sizes(self, node: NodeInfo) -> None:
+        widths = node.input(_W).size(2), node.input(_X).size(2), 1
+        units = self._units, node.input(_R).size(2), 1
+        known = (next(size for size in sizes if size is not None) for sizes in (widths, units))
+        try:
+            make_spec(self._kind.lower(), *known, **self._options)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(error) from None
+
+    def _reason_to_leave(self, node: NodeInfo) -> str | None:
+        if not self._constant:
+            return "its weights may change, so they would be packed in every run"
+        plain = self._directions == 1 and node.inputs[_LENGTHS] is None
+        replayable = plain and computed_type(node.element) == TensorProto.FLOAT
+        return None if replayable or _products(node) >= _LEAST_PRODUCTS else NOT_WORTH_IT
+
+    def __call__(self, tensors: NodeTensors) -> None:
+        x, lengths, h, c = map(tensors.input, (_X, _LENGTHS, _H, _C))
+        prepared = self._prepared or self._prepare(tensors)
         if x.ndim != 3:
             raise ValueError(f"X must have three axes; got shape {x.shape}")
         if self._batch_first:
@@ -62,22 +79,22 @@ class Recurrent:
         y, final = result or core.forward(prepared.weights, x, hx, lengths)
 
         states = final if self._kind == "LSTM" else (final,)
-        if lengths is not None and not lengths.all():
-            for state in states:  # as in ONNX Runtime; the standard does not say
-                state[:, lengths == 0] = 0
+        if not y.size or (lengths is not None and not lengths.all()):
+            for state in states:  # of an empty sequence: as in ONNX Runtime; the standard is silent
+                state[:, lengths == 0 if y.size else slice(None)] = 0
         y = y.reshape(*y.shape[:2], self._directions, states[0].shape[2])
         if self._batch_first:
             results = [y, *[state.swapaxes(0, 1) for state in states]]
         else:
             results = [y.swapaxes(1, 2), *states]
         for position, values in enumerate(results):
-            if (output := call.output(position, values.shape)) is not None:
+            if (output := tensors.output(position, values.shape)) is not None:
                 output[...] = values
-        if shortcut and result:
-            call.repeatable = shortcut, (_X, _H, _C)[: len(results)]
+        if shortcut and result and y.size:
+            tensors.repeatable = shortcut, (_X, _H, _C)[: len(results)]
 
-    def _prepare(self, call: Call) -> Shortcuts:
-        w, r, bias, peephole = map(call.input, (_W, _R, _B, _P))
+    def _prepare(self, tensors: NodeTensors) -> Shortcuts:
+        w, r, bias, peephole = map(tensors.input, (_W, _R, _B, _P))
         if w.ndim != 3 or r.ndim != 3:
             raise ValueError(f"W and R must have three axes; got shapes {w.shape} and {r.shape}")
         gates, units = _GATES[self._kind], self._units or r.shape[2]
@@ -120,7 +137,7 @@ def _reordered(array: Array, order: list[int]) -> Array:
     return array.reshape(len(order), -1)[order].reshape(array.shape)
 
 
-def _activation_options(node: Node, directions: int) -> dict[str, Any]:
+def _activation_options(node: NodeInfo, directions: int) -> dict[str, Any]:
     given = node.attributes.get("activations", [])
     names = [name.lower() for name in given]
     alphas = node.attributes.get("activation_alpha", [])
@@ -138,7 +155,7 @@ def _activation_options(node: Node, directions: int) -> dict[str, Any]:
     raise Unsupported(f"activations={given} with activation_alpha={alphas}")
 
 
-def _products(node: Node) -> float:
+def _products(node: NodeInfo) -> float:
     """The multiply-adds of a run."""
-    x, w, r = (node.inputs[position] or Value() for position in (_X, _W, _R))
+    x, w, r = map(node.input, (_X, _W, _R))
     return x.likely_size(slice(2)) * (w.likely_size() + r.likely_size())

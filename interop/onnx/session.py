@@ -4,17 +4,17 @@ import functools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
 
 import jitgen
-from jitgen.interop.onnx import graph
-from jitgen.interop.onnx.nodes import Operator, Unsupported
+from jitgen.interop.onnx.model_file import ModelFile
+from jitgen.interop.onnx.selection import NodeSelection
+from jitgen.interop.onnx.staging import StagedModel, staged
 from jitgen.runtime.ops.ort import custom_op, replay
 
 Model = str | os.PathLike[str] | bytes
@@ -31,7 +31,7 @@ def _hosting(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def wrapper(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
         try:
-            if not self._handovers or replay.allowed():
+            if not self.jitgen_nodes or replay.allowed():
                 return run(self, *arguments, **keywords)
             with replay.paused():
                 return run(self, *arguments, **keywords)
@@ -48,6 +48,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     `take="auto"` takes the nodes that should repay the hand-over, and `"all"` every supported one.
     `jitgen_nodes` names those taken; `declined_nodes` says why each other such node was left.
     """
+
+    # The base class's record of what it loads
+    _model_path: str | None
+    _model_bytes: Any
 
     def __init__(
         self,
@@ -70,81 +74,90 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             raise TypeError(
                 f"sess_options must be onnxruntime.SessionOptions or None; got {sess_options!r}"
             )
-        self._options = options = sess_options or onnxruntime.SessionOptions()
-        self._data_folder: str | None = None
+        self.jitgen_nodes: list[str] = []
         self.declined_nodes: dict[str, str] = {}
-        model = _parsed(path_or_bytes)
-        taken = list(self._choose(model, take, _only_cpu(options, providers)))
-        if taken and not _can_hand_over():
-            self.declined_nodes |= {site.name: "not on this system" for site, _ in taken}
-            taken = []
-        self.jitgen_nodes = [site.name for site, _ in taken]
-
-        threads = max(0, options.intra_op_num_threads) or jitgen.get_num_threads()
-        self._handovers = [site.hand_over(operator, threads) for site, operator in taken]
-        arguments = options, providers, provider_options
-        if taken:
-            if options.optimized_model_filepath:  # what is saved must load without jitgen
-                onnxruntime.InferenceSession(path_or_bytes, *arguments, **kwargs)
-            if not isinstance(path_or_bytes, bytes) and graph.has_external_data(model):
-                self._data_folder = os.path.dirname(os.path.abspath(path_or_bytes))
-            model.opset_import.add(domain=custom_op.DOMAIN, version=custom_op.DOMAIN_VERSION)
-            path_or_bytes = model.SerializeToString()
-        del model, taken
-        with self._adapted_options():
-            super().__init__(path_or_bytes, *arguments, **kwargs)
+        self._take = take
+        options = sess_options or onnxruntime.SessionOptions()
+        super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
 
     run = _hosting(onnxruntime.InferenceSession.run)
     run_with_iobinding = _hosting(onnxruntime.InferenceSession.run_with_iobinding)
     run_with_ort_values = _hosting(onnxruntime.InferenceSession.run_with_ort_values)
 
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """As ONNX Runtime's. The nodes that jitgen took stay with it."""
-        with self._adapted_options():
-            super().set_providers(providers, provider_options)
+    def _create_inference_session(
+        self, providers: Any, provider_options: Any, disabled_optimizers: Any = None
+    ) -> None:
+        """The base class loads the model through this, at first and in `set_providers`."""
+        load = functools.partial(
+            super()._create_inference_session, providers, provider_options, disabled_optimizers
+        )
+        source, options = self._model_path or self._model_bytes, self._sess_options
+        with ModelFile(source) as file:
+            selection = NodeSelection(
+                file.model, self._take, options, _only_cpu(options, providers)
+            )
+            obstacle = self._hand_over(file, selection, load) if selection.taken else None
+        if obstacle:
+            selection.decline_all(obstacle)
+        self.jitgen_nodes, self.declined_nodes = list(selection.taken), selection.declined
+        if not selection.taken:
+            load()
+        elif options.optimized_model_filepath:  # what is saved must load without jitgen
+            onnxruntime.InferenceSession(
+                source,
+                options,
+                providers,
+                provider_options,
+                disabled_optimizers=disabled_optimizers,
+            )
+        if obstacle:
+            message = f"every node stays with ONNX Runtime: {obstacle}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
-    def _choose(
-        self, model: onnx.ModelProto, take: str, only_cpu: bool
-    ) -> Iterator[tuple[graph.Site, Operator]]:
-        for site in graph.sites(model):
-            try:
-                operator = graph.OPERATORS[site.node.op_type](site.node)
-            except Unsupported as reason:
-                self.declined_nodes[site.name] = f"unsupported: {reason}"
-                continue
-            folded = all(value.constant for value in site.outputs.values())
-            if take == "all" or (only_cpu and operator.worthwhile and not folded):
-                yield site, operator
-            else:
-                why = "not worth the hand-over" if only_cpu else "another provider may run it"
-                self.declined_nodes[site.name] = why
+    def _hand_over(
+        self, file: ModelFile, selection: NodeSelection, load: Callable[[], None]
+    ) -> str | None:
+        """Load the model with jitgen's nodes in it, or say why that cannot be done."""
+        options = self._sess_options
+        try:
+            custom_op.check_available()
+        except OSError as error:
+            return f"jitgen cannot be called here: {error}"
+        nodes = selection.rewrite(max(0, options.intra_op_num_threads) or jitgen.get_num_threads())
+        try:
+            with staged(file) as model, self._loading(model):
+                load()
+        except Exception as error:  # ONNX Runtime's errors have no narrower base class
+            custom_op.raise_escaped()
+            return f"the model does not load with jitgen's nodes: {error}"
+        # The nodes live as long as the native session, which a run or an I/O binding may hold.
+        weakref.finalize(self._sess, nodes.clear).atexit = False
+        return None
 
     @contextmanager
-    def _adapted_options(self) -> Iterator[None]:
-        """`SessionOptions` cannot be copied, so the caller's are changed and then put back."""
-        options = self._options
-        with ExitStack() as undo:
-            if self._handovers:
-                undo.enter_context(_options_lock)
-                custom_op.register(options)
-                undo.callback(
-                    setattr, options, "optimized_model_filepath", options.optimized_model_filepath
-                )
-                options.optimized_model_filepath = ""
-            if self._data_folder and not _config_entry(options, _DATA_FOLDER):
-                options.add_session_config_entry(_DATA_FOLDER, self._data_folder)
-                undo.callback(options.add_session_config_entry, _DATA_FOLDER, "")
+    def _loading(self, model: StagedModel) -> Iterator[None]:
+        """Point the base class and the caller's options, which cannot be copied, at `model`."""
+        options, source = self._sess_options, (self._model_path, self._model_bytes)
+        with _options_lock, ExitStack() as undo:
+            custom_op.register(options)
+            saved_to, folder = (
+                options.optimized_model_filepath,
+                _config_entry(options, _DATA_FOLDER),
+            )
+
+            @undo.callback
+            def restore() -> None:
+                self._model_path, self._model_bytes = source
+                for each in options, self.get_session_options():  # the session has its own copy
+                    each.optimized_model_filepath = saved_to
+                    if model.data_folder:
+                        each.add_session_config_entry(_DATA_FOLDER, folder)
+
+            self._model_path, self._model_bytes = model.path, model.content
+            options.optimized_model_filepath = ""
+            if model.data_folder:
+                options.add_session_config_entry(_DATA_FOLDER, model.data_folder)
             yield
-
-
-def _parsed(source: Model) -> onnx.ModelProto:
-    """Empty if this is not an ONNX file: ONNX Runtime will read its own format, or explain."""
-    try:
-        if isinstance(source, bytes):
-            return onnx.load_model_from_string(source)
-        return onnx.load_model(source, "protobuf", load_external_data=False)
-    except (OSError, DecodeError):
-        return onnx.ModelProto()
 
 
 def _only_cpu(options: Any, providers: Sequence[Any] | None) -> bool:
@@ -153,16 +166,6 @@ def _only_cpu(options: Any, providers: Sequence[Any] | None) -> bool:
     available = onnxruntime.get_available_providers()
     names = [each[0] if isinstance(each, tuple) else each for each in providers]
     return all(name in _CPU_PROVIDERS for name in names if name in available)
-
-
-def _can_hand_over() -> bool:
-    try:
-        custom_op.library_path()
-    except OSError as error:
-        message = f"every node stays with ONNX Runtime, as it cannot call jitgen here: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return False
-    return True
 
 
 def _config_entry(options: Any, key: str) -> str:

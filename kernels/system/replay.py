@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from jitgen.asm.arguments import FIELD_BYTES, ArgumentType, offset_of
 from jitgen.asm.assembler import Arguments, Assembler, Kernel
-from jitgen.asm.operands import RAX, RCX, RDI, RDX, RSI, Label, Memory, gpr
+from jitgen.asm.operands import RAX, RSI, Label, Memory
 from jitgen.asm.scalars import Int, Source
 from jitgen.isa import Isa
+from jitgen.kernels.system.callbacks import call_function
 
-_ARGUMENTS = RDI, RSI, RDX, RCX, gpr(8)
 _ANSWER_BYTES = 8
 
 
-class Node(NamedTuple):
+class NodeState(NamedTuple):
     recordings: int  # the first, or 0
     key: int
     paused: int  # points to a count; nothing is replayed unless that is 0
@@ -64,7 +64,7 @@ class Copy(NamedTuple):
 
 
 def generate(_: None, isa: Isa) -> Kernel:
-    asm = Assembler("onnx_node", isa, Node)
+    asm = Assembler("onnx_node", isa, NodeState)
     context = asm.integer(Int(asm, pinned=RSI))
     status, done = asm.integer(0), Label("done")
     at = asm.args.recordings
@@ -135,18 +135,4 @@ def _ask(asm: Assembler, function: str, *arguments: Source) -> Int:
 
 
 def _call(asm: Assembler, function: str, *arguments: Source) -> Int:
-    """Like `Assembler.call`, for several arguments and a result, where no vector is live."""
-    staged = [(register, asm.local(8)) for register in (RAX, *_ARGUMENTS[: len(arguments)])]
-    for (_, slot), value in zip(staged, (asm.args[function], *arguments), strict=True):
-        asm.MOV(slot, asm.integer(value))
-    saved = [(gpr(number), asm.local(8)) for number in asm.abi.volatile_gprs]
-    for register, slot in saved:
-        asm.MOV(slot, register)
-    for register, slot in staged:
-        asm.MOV(register, slot)
-    asm.CALL(RAX)
-    result = asm.local(8)
-    asm.MOV(result, RAX)
-    for register, slot in saved:
-        asm.MOV(register, slot)
-    return asm.integer(result)
+    return call_function(asm, asm.args[function], *arguments)

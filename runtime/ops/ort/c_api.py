@@ -10,7 +10,7 @@ VERSION = 17  # ONNX Runtime 1.17. Later versions only append to the table.
 INVALID_ARGUMENT, RUNTIME_EXCEPTION = 2, 6
 
 # By ONNX's numbers for element types.
-UNDEFINED, FLOAT = 0, 1
+UNDEFINED, FLOAT, FLOAT16 = 0, 1, 10
 DTYPES: dict[int, np.dtype[Any]] = {
     number: np.dtype(kind)
     for number, kind in enumerate(
@@ -44,32 +44,18 @@ ffi.cdef("""
     typedef struct { void **(*GetApi)(uint32_t); } OrtApiBase;
     typedef struct {
         uint32_t version;
-        void *CreateKernel;
-        char *(*GetName)(void *);
-        char *(*GetExecutionProviderType)(void *);
-        int (*GetInputType)(void *, size_t);
-        size_t (*GetInputTypeCount)(void *);
-        int (*GetOutputType)(void *, size_t);
-        size_t (*GetOutputTypeCount)(void *);
-        void *KernelCompute;
-        void *KernelDestroy;
-        int (*GetInputCharacteristic)(void *, size_t);
-        int (*GetOutputCharacteristic)(void *, size_t);
-        int (*GetInputMemoryType)(void *, size_t);
-        int (*GetVariadicInputMinArity)(void *);
-        int (*GetVariadicInputHomogeneity)(void *);
-        int (*GetVariadicOutputMinArity)(void *);
-        int (*GetVariadicOutputHomogeneity)(void *);
-        size_t (*CreateKernelV2)(void *, void *, size_t, int64_t *);
-        void *KernelComputeV2;
-        void *InferOutputShapeFn;
-        int (*GetStartVersion)(void *);
-        int (*GetEndVersion)(void *);
+        size_t CreateKernel, GetName, GetExecutionProviderType;  /* addresses of functions */
+        size_t GetInputType, GetInputTypeCount, GetOutputType, GetOutputTypeCount;
+        size_t KernelCompute, KernelDestroy;
+        size_t GetInputCharacteristic, GetOutputCharacteristic, GetInputMemoryType;
+        size_t GetVariadicInputMinArity, GetVariadicInputHomogeneity;
+        size_t GetVariadicOutputMinArity, GetVariadicOutputHomogeneity;
+        size_t CreateKernelV2, KernelComputeV2, InferOutputShapeFn, GetStartVersion, GetEndVersion;
     } OrtCustomOp;
 """)
 
 
-class Api:
+class OrtApi:
     """The functions above, as attributes."""
 
     def __init__(self, base: Any) -> None:

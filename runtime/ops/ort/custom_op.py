@@ -1,105 +1,65 @@
-"""The custom operator through which ONNX Runtime calls jitgen in the middle of a run.
+"""The custom operators through which ONNX Runtime calls jitgen in the middle of a run.
 
 Staying inside one session keeps one thread pool, one arena, and every feature of the session.
 """
 
 import ctypes
-import secrets
+import platform
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from jitgen.kernels.system.replay import Node, generate
-from jitgen.runtime.machine import threads
-from jitgen.runtime.machine.arrays import Array, address
+from jitgen.kernels.system import replay
+from jitgen.kernels.system.replay import NodeState
 from jitgen.runtime.machine.disk_cache import system_function
-from jitgen.runtime.machine.pool import MAX_THREADS
-from jitgen.runtime.ops.ort import c_api, library, replay
-from jitgen.runtime.ops.ort.c_api import DTYPES, Api, ffi
-from jitgen.runtime.ops.ort.call import Call
-
-Kept = TypeVar("Kept")
+from jitgen.runtime.machine.pages import ExecutablePages
+from jitgen.runtime.ops.ort import c_api, callbacks, library
+from jitgen.runtime.ops.ort.c_api import DTYPES, FLOAT, FLOAT16, OrtApi, ffi
+from jitgen.runtime.ops.ort.callbacks import immortal
+from jitgen.runtime.ops.ort.node import nodes_by_key
 
 DOMAIN, DOMAIN_VERSION = "jitgen", 1
-KEY = "key"  # the attribute that names a node's `Handover`
+KEY = "key"  # the attribute that names a node's `CustomNode`
 MOST_INPUTS, MOST_OUTPUTS = 8, 3  # an LSTM's
 
 _OPTIONAL, _DEFAULT_MEMORY = 1, 0
-_MOST_RECORDINGS, _MOST_SEEN = 32, 1024
+_CPU, _NO_PROVIDER = "CPUExecutionProvider", "NoExecutionProvider"
+_RET = b"\xc3"
 
-_handovers: weakref.WeakValueDictionary[int, "Handover"] = weakref.WeakValueDictionary()
 _registered: weakref.WeakSet[Any] = weakref.WeakSet()
 # What a node raised that has no status code, such as Ctrl-C. It waits here for `run` to return.
 _escaped = threading.local()
 
 
-class Handover:
-    """Runs the node that has its `op_type` and `key`. It must outlive the session's last run."""
+def op_type(element: int) -> str:
+    """ONNX Runtime fixes an operator's output type, so there is one operator for each."""
+    return f"Jitgen{DTYPES[element].name.title()}"
 
-    def __init__(
-        self,
-        operator: Callable[[Call], None],
-        element: int,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        thread_count: int,
-    ) -> None:
-        self.op_type, self.key = _op_type(element), secrets.randbits(63)
-        present = ([i for i, name in enumerate(names) if name] for names in (inputs, outputs))
-        self._operator = operator
-        self._signature = element, next(present), next(present), min(thread_count, MAX_THREADS)
-        self._idle: list[Call] = []
-        self._node: Array = np.zeros(len(Node._fields), np.int64)
-        self._recordings: list[replay.Recording] = []
-        self._recording_lock = threading.Lock()
-        self._seen: set[tuple[replay.Shape, ...]] = set()
-        _handovers[self.key] = self
 
-    def attach(self, functions: dict[str, int]) -> int:
-        """The address of the `Node` that the generated entry works from."""
-        self._node[:] = Node(self._node[0], self.key, address(replay.pauses), **functions)
-        return address(self._node)
+def computed_type(element: int) -> int:
+    """The element type of the tensors that jitgen sees, for a node of this type.
 
-    def compute(self, api: Api, context: int) -> None:
-        try:
-            call = self._idle.pop()
-        except IndexError:  # the first call, or another thread is in one
-            call = Call(api, *self._signature)
-        call.context, call.repeatable = context, None
-        token = threads.hosts.set(call.hosts)
-        try:
-            self._operator(call)
-        finally:
-            threads.hosts.reset(token)
-        self._record(call)
-        self._idle.append(call)
+    ONNX Runtime runs a float16 node that has no float16 kernel in float32, and does not round
+    between two such nodes. Models rely on that range, so jitgen's nodes have no such kernel either.
+    """
+    return FLOAT if element == FLOAT16 else element
 
-    def _record(self, call: Call) -> None:
-        """Shapes that come twice will probably come again."""
-        if not call.repeatable or len(self._recordings) >= _MOST_RECORDINGS:
-            return
-        shortcut, sources = call.repeatable
-        shapes = {i: call.input_shapes[i] for i in sources if i in call.input_shapes}
-        if (key := tuple(shapes.values())) not in self._seen:
-            if len(self._seen) >= _MOST_SEEN:
-                self._seen.clear()
-            self._seen.add(key)
-        elif replay.allowed():
-            with self._recording_lock:
-                first = int(self._node[0])
-                recording = replay.Recording(shortcut, sources, shapes, call.output_shapes, first)
-                self._recordings.append(recording)
-                self._node[0] = recording.address
+
+def check_available() -> None:
+    """Raises OSError if ONNX Runtime cannot call generated code in this process."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise OSError(f"this needs Linux on x86-64, not {sys.platform} on {platform.machine()}")
+    ExecutablePages(_RET)  # a process may give up this right at any time
+    _library_path()
 
 
 def register(options: Any) -> None:
-    """Teach these `SessionOptions` the operator."""
+    """Add the operators to these `SessionOptions`."""
     if options not in _registered:
-        options.register_custom_ops_library(library_path())
+        options.register_custom_ops_library(_library_path())
+        raise_escaped()
         _registered.add(options)
 
 
@@ -110,72 +70,70 @@ def raise_escaped() -> None:
 
 
 @cache
-def library_path() -> str:
-    """Raises OSError on a system that cannot load it."""
-
-    def add_domain(options: int, base: Any) -> int:
-        api, domain = _domain(_pointer(base))
+def _library_path() -> str:
+    def add_domain(options: int, base: int) -> int:
+        api, domain = _domain(base)
         return int(api.AddCustomOpDomain(options, domain))
 
-    entry = _immortal(ffi.callback("size_t (*)(size_t, OrtApiBase *)", add_domain))
-    return library.exporting("RegisterCustomOps", _pointer(entry))
+    def keep(error: BaseException) -> int:  # there may be no `OrtApi` yet to make a status with
+        _escaped.error = error
+        return 0
+
+    entry = callbacks.calling(add_domain, keep, (callbacks.returning(0), 0, 0))
+    return library.exporting("RegisterCustomOps", entry)
 
 
 @cache
-def _domain(base: int) -> tuple[Api, int]:
-    api, domain = Api(ffi.cast("OrtApiBase *", base)), ffi.new("size_t *")
+def _domain(base: int) -> tuple[OrtApi, int]:
+    api, domain = OrtApi(ffi.cast("OrtApiBase *", base)), ffi.new("size_t *")
     api.check(api.CreateCustomOpDomain(DOMAIN.encode(), domain))
-    behaviour = _behaviour(api)
+    kernel = _kernel_functions(api)
     for element in DTYPES:
-        api.check(api.CustomOpDomain_Add(domain[0], _definition(element, behaviour)))
+        providers = {element: _NO_PROVIDER, computed_type(element): _CPU}
+        # A definition for no provider only adds its type to those that the operator accepts.
+        for tensor_type, provider in providers.items():
+            definition = _definition(op_type(element), tensor_type, provider, kernel)
+            api.check(api.CustomOpDomain_Add(domain[0], definition))
     return api, domain[0]
 
 
-def _op_type(element: int) -> str:
-    """ONNX Runtime fixes an operator's output type, so there is one operator for each."""
-    return f"Jitgen{DTYPES[element].name.title()}"
-
-
-def _behaviour(api: Api) -> dict[str, Any]:
+def _kernel_functions(api: OrtApi) -> dict[str, int]:
     """The fields of `OrtCustomOp` that make, run and destroy a node's kernel."""
 
-    def create(_op: Any, _api: Any, info: int, kernel: Any) -> int:
+    def create(_op: int, _api: int, info: int, result: int) -> int:
+        kernel = ffi.cast("int64_t *", result)
         api.check(api.KernelInfoGetAttribute_int64(info, KEY.encode(), kernel))
-        kernel[0] = _handovers[kernel[0]].attach(functions)
+        kernel[0] = nodes_by_key[kernel[0]].attach(functions)
         return 0
 
     def handle(key: int, context: int) -> int:
-        _handovers[key].compute(api, context)
+        nodes_by_key[key].compute(api, context)
         return 0
 
-    def status(kind: type[BaseException], error: BaseException, _traceback: Any) -> int:
-        if not issubclass(kind, Exception) or issubclass(kind, MemoryError):
+    def status(error: BaseException) -> int:
+        if not isinstance(error, Exception) or isinstance(error, MemoryError):
             # The traceback's frames hold arrays over memory that is about to be freed.
             _escaped.error = error.with_traceback(None)
-        invalid = issubclass(kind, ValueError | TypeError)
+        invalid = isinstance(error, ValueError | TypeError)
         code = c_api.INVALID_ARGUMENT if invalid else c_api.RUNTIME_EXCEPTION
-        return int(api.CreateStatus(code, f"jitgen: {kind.__name__}: {error}".encode()))
+        return int(api.CreateStatus(code, f"jitgen: {type(error).__name__}: {error}".encode()))
 
-    def callback(signature: str, function: Callable[..., int]) -> Any:
-        return _immortal(ffi.callback(signature, function, onerror=status))
-
-    libc = ctypes.CDLL(None)
-    functions = {name: _pointer(found) for name, found in vars(api).items() if name in Node._fields}
-    functions["handle"] = _pointer(callback("size_t (*)(int64_t, size_t)", handle))
-    functions["memmove"] = ctypes.cast(libc.memmove, ctypes.c_void_p).value or 0
+    message = callbacks.string("jitgen: an exception was raised while another was being reported")
+    failure = _pointer(api.CreateStatus), c_api.RUNTIME_EXCEPTION, message
+    functions = {name: _pointer(f) for name, f in vars(api).items() if name in NodeState._fields}
+    functions["handle"] = callbacks.calling(handle, status, failure)
+    functions["memmove"] = callbacks.symbol(ctypes.CDLL(None), "memmove")
     return {
-        "CreateKernelV2": callback("size_t (*)(void *, void *, size_t, int64_t *)", create),
-        "KernelComputeV2": ffi.cast("void *", _immortal(system_function(generate)).address),
-        # There is nothing to free, and a session may outlive Python: any pure function will do.
-        "KernelDestroy": ffi.cast("void *", ctypes.cast(libc.labs, ctypes.c_void_p).value or 0),
+        "CreateKernelV2": callbacks.calling(create, status, failure),
+        "KernelComputeV2": immortal(system_function(replay.generate)).address,
+        "KernelDestroy": callbacks.returning(0),  # the `CustomNode` owns everything
     }
 
 
-def _definition(element: int, behaviour: dict[str, Any]) -> Any:
+def _definition(name: str, element: int, provider: str, kernel: dict[str, int]) -> Any:
     answers = {
-        "GetName": _immortal(ffi.new("char[]", _op_type(element).encode())),
-        "GetExecutionProviderType": ffi.NULL,  # the CPU
-        "GetInputType": c_api.UNDEFINED,  # any
+        "GetName": callbacks.string(name),
+        "GetExecutionProviderType": callbacks.string(provider),
         "GetInputTypeCount": MOST_INPUTS,
         "GetOutputType": element,
         "GetOutputTypeCount": MOST_OUTPUTS,
@@ -185,19 +143,10 @@ def _definition(element: int, behaviour: dict[str, Any]) -> Any:
         "GetStartVersion": DOMAIN_VERSION,
         "GetEndVersion": 2**31 - 1,
     }
-    definition: Any = _immortal(ffi.new("OrtCustomOp *", {"version": c_api.VERSION, **behaviour}))
-    for field, answer in answers.items():
-        signature = ffi.typeof(getattr(definition, field))
-        getter = ffi.callback(signature, lambda *_, answer=answer: answer)
-        setattr(definition, field, _immortal(getter))
-    return definition
+    getters = {field: callbacks.returning(answer) for field, answer in answers.items()}
+    getters["GetInputType"] = callbacks.returning(c_api.UNDEFINED, at_index_0=element)
+    return immortal(ffi.new("OrtCustomOp *", {"version": c_api.VERSION, **kernel, **getters}))
 
 
 def _pointer(value: Any) -> int:
     return int(ffi.cast("size_t", value))
-
-
-def _immortal(value: Kept) -> Kept:
-    """ONNX Runtime keeps pointers to these, even while the interpreter exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value

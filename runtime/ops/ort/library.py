@@ -7,7 +7,8 @@ absolute symbol needs no code, so the file is five ELF records and no compiler i
 import ctypes
 import os
 import struct
-import sys
+
+from jitgen.runtime.ops.ort.callbacks import symbol
 
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
@@ -19,19 +20,26 @@ _ET_DYN, _EM_X86_64 = 3, 62
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
 _DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 0, 4, 5, 6, 10, 11
 _READ_WRITE, _GLOBAL_FUNCTION, _SHN_ABS = 6, 0x12, 0xFFF1
+_SYS_MEMFD_CREATE, _MFD_CLOEXEC = 319, 1
 
 
 def exporting(name: str, address: int) -> str:
     """The path of such a library, which lives in memory for as long as the process does."""
-    if sys.platform != "linux":
-        raise OSError(f"this needs Linux, not {sys.platform}")
-    descriptor = os.memfd_create("jitgen-onnx")
+    descriptor = _memory_file()
     os.write(descriptor, _image(name, address))
     path = f"/proc/self/fd/{descriptor}"
-    found = getattr(ctypes.CDLL(path), name, None)
-    if ctypes.cast(found or 0, ctypes.c_void_p).value != address:
+    if symbol(ctypes.CDLL(path), name) != address:
         raise OSError("this needs a loader that resolves absolute symbols, as glibc 2.28 does")
     return path
+
+
+def _memory_file() -> int:
+    """Through the C library, since a Python built against an old one has no `os.memfd_create`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.syscall(_SYS_MEMFD_CREATE, b"jitgen-onnx", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _image(name: str, address: int) -> bytes:

@@ -2,7 +2,6 @@
 
 import queue
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,8 +13,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, Invalid
 
 import jitgen
 from jitgen.interop.onnx import InferenceSession
-from jitgen.interop.onnx.recurrent import Recurrent
-from jitgen.runtime.ops.ort import custom_op
+from jitgen.interop.onnx.recurrent import RecurrentOperator
+from jitgen.runtime.ops.ort.node import nodes_by_key
+from jitgen.runtime.ops.ort.tensors import NodeTensors
 from tests.interop.onnx.models import (
     GATES,
     assert_same,
@@ -41,8 +41,10 @@ def lstm():
 @pytest.fixture
 def python_calls(monkeypatch):
     """A list that grows whenever a recurrent node enters Python."""
-    calls, original = [], Recurrent.__call__
-    monkeypatch.setattr(Recurrent, "__call__", lambda *a: (calls.append(1), original(*a))[1])
+    calls, original = [], RecurrentOperator.__call__
+    monkeypatch.setattr(
+        RecurrentOperator, "__call__", lambda *a: (calls.append(1), original(*a))[1]
+    )
     return calls
 
 
@@ -101,8 +103,8 @@ def test_use_isa_and_trace_reach_a_repeated_call(lstm, isa):
 def test_threads_are_the_sessions_and_do_not_change_the_result(shape, monkeypatch):
     node, feeds, weights = recurrent("LSTM", shape=shape)
     model, before = model_of([node], feeds, weights), jitgen.get_num_threads()
-    shared, share = [], custom_op.Call._share
-    monkeypatch.setattr(custom_op.Call, "_share", lambda *a: (shared.append(a[2]), share(*a))[1])
+    shared, share = [], NodeTensors._share
+    monkeypatch.setattr(NodeTensors, "_share", lambda *a: (shared.append(a[2]), share(*a))[1])
     alone = session_of(model, threads=1).run(None, feeds)
     assert_same(alone, on_onnxruntime(model, feeds))
     assert not shared
@@ -277,19 +279,21 @@ def test_ctrl_c_comes_out_as_itself(lstm, monkeypatch):
     model, feeds = lstm
     session = session_of(model)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Recurrent, "__call__", interrupted)
+        patch.setattr(RecurrentOperator, "__call__", interrupted)
         session.run(None, feeds)
     assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
 
 
 def test_a_dropped_session_frees_its_nodes(lstm):
     model, feeds = lstm
+    others = set(nodes_by_key)
     session = session_of(model)
+    session.set_providers(["CPUExecutionProvider"])
     for _ in range(3):
         session.run(None, feeds)
-    node = weakref.ref(session._handovers[0])
+    assert len(set(nodes_by_key) - others) == 1
     del session
-    assert node() is None
+    assert not set(nodes_by_key) - others
 
 
 def test_fork_and_exit_with_a_live_session():
@@ -311,7 +315,6 @@ def test_fork_and_exit_with_a_live_session():
 
 def test_another_system_warns_and_runs_on_onnxruntime(lstm, monkeypatch):
     model, feeds = lstm
-    monkeypatch.setattr(custom_op, "library_path", custom_op.library_path.__wrapped__)
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="needs Linux"):
         patch.setattr(sys, "platform", "darwin")
         session = session_of(model)

@@ -6,7 +6,7 @@ from typing import Any
 from numpy import ndarray
 
 from jitgen.runtime.machine import threads
-from jitgen.runtime.ops.ort.c_api import DTYPES, Api, ffi
+from jitgen.runtime.ops.ort.c_api import DTYPES, OrtApi, ffi
 from jitgen.runtime.ops.ort.replay import Shape
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
 
@@ -15,11 +15,11 @@ _ORIGIN = 1  # NumPy takes a buffer at address 0 for no buffer
 _MEMORY = memoryview(ffi.buffer(ffi.cast("char *", _ORIGIN), 2**62))
 
 
-class Call:
+class NodeTensors:
     """What an operator works on. The arrays are valid only until it returns."""
 
     def __init__(
-        self, api: Api, element: int, inputs: list[int], outputs: list[int], thread_count: int
+        self, api: OrtApi, element: int, inputs: list[int], outputs: list[int], thread_count: int
     ) -> None:
         self.context = 0
         self.hosts = threads.Hosts(thread_count, self._share)

@@ -1,0 +1,28 @@
+"""Walking the nested graphs of a model."""
+
+from collections.abc import Iterator
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    """The subgraphs of an If, Loop or Scan."""
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph and all its subgraphs."""
+    yield graph
+    for node in graph.node:
+        for body in bodies(node):
+            yield from graphs(body)
+
+
+def nodes(owner: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """Its nodes and those of its subgraphs."""
+    for node in owner.node:
+        for body in bodies(node):
+            yield from nodes(body)
+        yield node
