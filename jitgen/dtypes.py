@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import NamedTuple
 
@@ -27,9 +28,19 @@ class DType(NamedTuple):
 
     def encode(self, value: float) -> bytes:
         """The bytes of one element. Integers wrap."""
+        if self.name == "bf16":
+            return struct.pack("<f", _with_8_bits(value))[2:]
         if self.is_float:
             return struct.pack({"f16": "<e", "f32": "<f", "f64": "<d"}[self.name], value)
         return (int(value) % (1 << 8 * self.size)).to_bytes(self.size, "little")
+
+
+def _with_8_bits(value: float) -> float:
+    """The nearest bfloat16, ties to even."""
+    if not math.isfinite(value):
+        return value
+    last_place = 2.0 ** max(math.frexp(value)[1] - 8, -133)
+    return math.copysign(round(value / last_place) * last_place, value)
 
 
 F64 = DType("f64", "f", 8, "float64")

@@ -15,6 +15,7 @@ from jitgen.asm.operands import (
     Align,
     Bank,
     Data,
+    Instruction,
     Label,
     Memory,
     Register,
@@ -118,7 +119,11 @@ class Assembler(Builder):
         """A loop that runs until an `exit_if`."""
         loop = Loop(Label(name), Label(f"{name}_end"))
         self.place(loop.top)
+        start = len(self.statements)
         yield loop
+        body = self.statements[start:]
+        if not any(_jumps_out(statement, body) for statement in body):
+            raise ValueError("this loop would never end; leave it with `loop.exit_if(condition)`")
         self.JMP(loop.top)
         self.place(loop.end)
 
@@ -132,7 +137,7 @@ class Assembler(Builder):
                 del self.statements[start:]
             return
         left, top, end = Int(self, count), Label(name), Label(f"{name}_end")
-        if isinstance(count, Int):
+        if not isinstance(count, int):
             (left <= 0).jump_to(end)
         if align:
             self.statements.append(Align(32))
@@ -140,13 +145,15 @@ class Assembler(Builder):
         yield
         self.DEC(left)
         self.JNZ(top)
-        if isinstance(count, Int):
+        if not isinstance(count, int):
             self.place(end)
 
     def range(
         self, start: Source, stop: Source, step: Source = 1, name: str = "loop"
     ) -> Iterator[Int]:
         """A run-time `for` loop that counts upward. Its body is generated once."""
+        if isinstance(step, int) and step < 1:
+            raise ValueError(f"step must be positive, as the loop counts upward; got {step}")
         index, top, end = Int(self, start), Label(name), Label(f"{name}_end")
         if not (isinstance(start, int) and isinstance(stop, int) and start < stop):
             (index >= stop).jump_to(end)
@@ -200,3 +207,9 @@ class Assembler(Builder):
             yield self.constants[content]
             yield Data(content)
             offset += len(content)
+
+
+def _jumps_out(statement: Statement, body: Sequence[Statement]) -> bool:
+    if not isinstance(statement, Instruction) or not statement.mnemonic.startswith("J"):
+        return False
+    return not any(placed is statement.operands[0] for placed in body)

@@ -112,6 +112,8 @@ class Int(Value):
 
     def __divmod__(self, divisor: Integer) -> tuple[Int, Int]:
         """Quotient and remainder. Neither operand may be negative."""
+        if isinstance(divisor, int) and divisor < 1:
+            raise ValueError(f"a divisor must be positive; got {divisor}")
         if isinstance(divisor, int) and _is_power_of_two(divisor):
             return self // divisor, self % divisor
         divisor = divisor if isinstance(divisor, Int) else Int(self.builder, divisor)

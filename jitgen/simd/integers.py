@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jitgen.dtypes import S32, U16
-from jitgen.simd.lanes import Mask, Vec
+from jitgen.simd.lanes import INTEGER_SUFFIX, Mask, Vec
 
 if TYPE_CHECKING:
     from jitgen.simd.vectors import Vectors
@@ -34,12 +34,30 @@ def less_without_sse42(v: Vectors, a: Vec, b: Vec) -> Mask:
     differs = v.op("XORPS", a, b)
     top_bit = differs & (b if v.dtype.kind == "u" else a)
     top_bit |= v.op("ANDNPS", differs, v.arithmetic("SUB", a, b))
-    return Mask(v, _spread_top_bit_of_quadwords(top_bit).register)
+    halves = v.of(S32)
+    return Mask(v, halves.unary("MOVSHDUP", halves.op("PSRAD", top_bit, None, 31)).register)
 
 
-def _spread_top_bit_of_quadwords(a: Vec) -> Vec:
-    halves = a.v.of(S32)
-    return halves.unary("MOVSHDUP", halves.op("PSRAD", a, None, 31)).view(a.v.dtype)
+def shift(a: Vec, direction: str, count: int) -> Vec:
+    """A logical shift to the left ("L") or right ("R"). A whole lane or more gives zero."""
+    v = a.v
+    if count >= 8 * v.dtype.size:
+        return v.zeros()
+    if v.dtype.size > 1:
+        return v.op(f"PS{direction}L{INTEGER_SUFFIX[v.dtype.size]}", a, None, count)
+    own_bits = 0xFF & 0xFF << count if direction == "L" else 0xFF >> count
+    return v.op(f"PS{direction}LW", a, None, count) & v.bits(own_bits)
+
+
+def shift_each(a: Vec, direction: str, counts: Vec) -> Vec:
+    """`shift`, with each lane's own count, which is read as unsigned."""
+    v, size = a.v, a.v.dtype.size
+    if size >= (2 if v.isa.avx512 else 4) and v.isa.avx2:
+        return v.op(f"PS{direction}LV{INTEGER_SUFFIX[size]}", a, counts)
+    counts = Vec(v.integers(), counts.operand)
+    for power in range((8 * size - 1).bit_length()):
+        a = v.where((counts & 2**power) == 0, a, shift(a, direction, 2**power))
+    return v.where((counts & -8 * size) == 0, a, 0)
 
 
 def _multiply_bytes(v: Vectors, a: Vec, b: Vec) -> Vec:
@@ -50,5 +68,6 @@ def _multiply_bytes(v: Vectors, a: Vec, b: Vec) -> Vec:
 
 
 def _multiply_quadwords(v: Vectors, a: Vec, b: Vec) -> Vec:
-    crossed = v.op("PMULUDQ", a >> 32, b) + v.op("PMULUDQ", b >> 32, a)
+    a_high, b_high = (v.op("PSRLQ", x, None, 32) for x in (a, b))
+    crossed = v.op("PMULUDQ", a_high, b) + v.op("PMULUDQ", b_high, a)
     return v.op("PMULUDQ", a, b) + (crossed << 32)

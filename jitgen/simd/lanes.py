@@ -33,8 +33,13 @@ class Vec(Value):
         operand = self.operand
         return operand if isinstance(operand, Register) else self.copy().register
 
+    def changeable(self) -> Vec:
+        if isinstance(self.operand, Memory):
+            raise ValueError("a constant cannot be changed; change its `.copy()`")
+        return self
+
     def set(self, value: Lanewise) -> None:
-        self.v.asm.simd("MOVAPS", self, self.v.value(value))
+        self.v.asm.simd("MOVAPS", self.changeable(), self.v.operand(value))
 
     def copy(self) -> Vec:
         result = self.v.new()
@@ -48,11 +53,11 @@ class Vec(Value):
     def add_product(self, a: Lanewise, b: Lanewise | Memory) -> None:
         """`self += a * b`, fused where the ISA can. `b` may be a whole vector in memory."""
         v = self.v
-        if v.isa.avx2:
-            factor = b if isinstance(b, Memory) else v.value(b)
-            v.asm.emit(f"VFMADD231{v.suffix}", self, v.value(a).register, factor)
+        if v.isa.avx2 and v.dtype.is_float:
+            factor = b if isinstance(b, Memory) else v.operand(b)
+            v.asm.emit(f"VFMADD231{v.suffix}", self.changeable(), v.operand(a).register, factor)
         else:
-            self.__iadd__((v.load(b) if isinstance(b, Memory) else v.value(b)) * a)
+            self.__iadd__(v.arithmetic("MUL", v.load(b) if isinstance(b, Memory) else b, a))
 
     def __add__(self, other: Lanewise) -> Vec:
         return self.v.arithmetic("ADD", self, other)
@@ -84,13 +89,18 @@ class Vec(Value):
         return self.v.arithmetic("MUL", self, other, into=self)
 
     def __and__(self, other: Lanewise) -> Vec:
-        return self.v.op("ANDPS", self, other)
+        return self.v.op("ANDPS", self, self.v.operand(other))
 
     def __or__(self, other: Lanewise) -> Vec:
-        return self.v.op("ORPS", self, other)
+        return self.v.op("ORPS", self, self.v.operand(other))
 
     def __xor__(self, other: Lanewise) -> Vec:
-        return self.v.op("XORPS", self, other)
+        return self.v.op("XORPS", self, self.v.operand(other))
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Vec:
+        return self ^ self.v.bits(256**self.v.dtype.size - 1)
 
     def __neg__(self) -> Vec:
         return self ^ -0.0 if self.v.dtype.is_float else 0 - self
@@ -101,11 +111,11 @@ class Vec(Value):
             return self & v.bits(2 ** (8 * v.dtype.size - 1) - 1)
         return self.copy() if v.dtype.kind == "u" else v.maximum(self, -self)
 
-    def __lshift__(self, count: int) -> Vec:
-        return self.v.op("PSLL" + INTEGER_SUFFIX[self.v.dtype.size], self, None, count)
+    def __lshift__(self, count: int | Vec) -> Vec:
+        return self.v.shift(self, "L", count)
 
-    def __rshift__(self, count: int) -> Vec:
-        return self.v.op("PSRL" + INTEGER_SUFFIX[self.v.dtype.size], self, None, count)
+    def __rshift__(self, count: int | Vec) -> Vec:
+        return self.v.shift(self, "R", count)
 
     def __lt__(self, other: Lanewise) -> Mask:
         return self.v.compare(self, "<", other)
@@ -149,11 +159,14 @@ class Mask(Value):
     def __or__(self, other: Mask) -> Mask:
         return self._combined("OR", other)
 
+    def __xor__(self, other: Mask) -> Mask:
+        return self._combined("XOR", other)
+
     def __invert__(self) -> Mask:
         v = self.v
         if v.isa.avx512:
-            return self._combined("XOR", Mask(v, transfer.Tail(v.asm, v.lanes, v.lanes).mask(0)))
-        return Mask(v, (Vec(v, self.operand) ^ v.bits(256**v.dtype.size - 1)).register)
+            return self ^ Mask(v, transfer.Tail(v.asm, v.lanes, v.lanes).mask(0))
+        return Mask(v, (~Vec(v, self.operand)).register)
 
     def _combined(self, name: str, other: Mask) -> Mask:
         v = self.v

@@ -52,6 +52,12 @@ def spans(
     The tail is one "masked" vector or a "scalar" loop. `interleave` bodies are dealt out together.
     With a count known now, a tail takes the narrowest vector that holds it.
     """
+    if tail not in ("masked", "scalar"):
+        raise ValueError(f'tail must be "masked" or "scalar"; got {tail!r}')
+    if interleave < 1:
+        raise ValueError(f"interleave must be at least 1; got {interleave}")
+    if not isinstance(count, Int) and count < 0:
+        raise ValueError(f"count must not be negative; got {count}")
     asm, step = v.asm, interleave * v.lanes
     if isinstance(count, Int):
         grouped = count - count % step if interleave > 1 else 0

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Bank, Masked, Memory, Register
 from jitgen.asm.scalars import Int, Integer
-from jitgen.dtypes import F32, S32, S64, DType
+from jitgen.dtypes import F32, S8, S16, S32, S64, DType
 from jitgen.simd import conversion, integers, transfer
 from jitgen.simd.lanes import INTEGER_SUFFIX, Lanewise, Mask, Vec
 
 __all__ = ["Lanewise", "Mask", "Vec", "Vectors"]
 
 _PREDICATES = {"==": 0, "<": 1, "<=": 2, "unordered": 3, "!=": 4}
+_MIRRORED = {">": "<", ">=": "<="}
+_SIGNED = {1: S8, 2: S16, 4: S32, 8: S64}
 
 
 class Vectors:
@@ -30,8 +32,12 @@ class Vectors:
         width: int | None = None,
         tail: transfer.Tail | None = None,
     ) -> None:
+        if not isinstance(dtype, DType):
+            raise TypeError(f"dtype must be one of jitgen.generator's, such as F32; got {dtype!r}")
         self.asm, self.isa, self.dtype, self.tail = asm, asm.isa, dtype, tail
         self.width = width or asm.isa.vector_bytes
+        if self.width not in (16, 32, 64) or self.width > self.isa.vector_bytes:
+            raise ValueError(f"{self.isa} has no vectors of {self.width} bytes")
         self.lanes = self.width // dtype.size
 
     def of(self, dtype: DType) -> Vectors:
@@ -44,6 +50,8 @@ class Vectors:
 
         Emits the mask, so call it outside hot loops and before every use.
         """
+        if isinstance(count, int) and not 0 <= count <= self.lanes:
+            raise ValueError(f"count must be from 0 to the {self.lanes} lanes; got {count}")
         whole = isinstance(count, int) and count == self.lanes
         tail = None if whole else transfer.Tail(self.asm, count, self.lanes)
         return Vectors(self.asm, self.dtype, self.width, tail)
@@ -75,19 +83,34 @@ class Vectors:
 
     def bits(self, pattern: int) -> Vec:
         """A bit pattern in every lane."""
+        if not 0 <= pattern < 256**self.dtype.size:
+            raise OverflowError(f"{pattern:#x} is not a pattern of {8 * self.dtype.size} bits")
         content = pattern.to_bytes(self.dtype.size, "little") * self.lanes
         return Vec(self, self.asm.constant(content, f"bits_{pattern:x}"))
 
     def table(self, values: Sequence[float], name: str = "table") -> Vec:
         """A constant with a value for each lane."""
+        if len(values) < self.lanes:
+            raise ValueError(f"a table needs a value for each of {self.lanes} lanes; got {values}")
         return Vec(self, self.asm.constant(b"".join(map(self.dtype.encode, values)), name))
 
     def value(self, value: Lanewise) -> Vec:
-        """A number as a constant; the low lanes of a wider register."""
+        """A number as a constant; the low lanes of a wider vector."""
         if not isinstance(value, Vec):
             return self.constant(value)
-        if value.v.width > self.width and isinstance(value.operand, Register):
-            return Vec(self, value.operand.resized(self.width))
+        if value.v.width <= self.width:
+            return value
+        operand = value.operand
+        return Vec(self, operand.resized(self.width) if isinstance(operand, Register) else operand)
+
+    def operand(self, value: Lanewise) -> Vec:
+        """`value`, for an operation that reads all of these lanes."""
+        value = self.value(value)
+        if value.v.width < self.width:
+            raise ValueError(
+                f"a vector of {value.v.width} bytes cannot be an operand of {self.width}-byte "
+                "vectors; use its own `.v`, or `v.widened(a)`"
+            )
         return value
 
     def widened(self, value: Vec) -> Vec:
@@ -143,7 +166,7 @@ class Vectors:
         self, name: str, a: Lanewise, b: Lanewise | None, *immediates: int, into: Vec | None = None
     ) -> Vec:
         """`name(a, b)` for an instruction that overwrites its first operand on SSE."""
-        result = into or self.new()
+        result = self.new() if into is None else into.changeable()
         a = self.value(a)
         others = () if b is None else (self.value(b),)
         if not self.isa.avx:
@@ -170,31 +193,51 @@ class Vectors:
         return result
 
     def halves(self, a: Vec) -> tuple[Vec, Vec]:
-        half, whole = Vectors(self.asm, self.dtype, self.width // 2), a.register
+        half, whole = self._half(), a.register
         extract = {32: "EXTRACTF32X4" if self.isa.avx512 else "EXTRACTF128", 64: "EXTRACTF64X4"}
         return Vec(half, whole.resized(half.width)), half.unary(extract[self.width], whole, 1)
 
     def join(self, low: Vec, high: Vec, into: Vec | None = None) -> Vec:
-        result = into or self.new()
+        high = self._half().operand(high)
+        result = self.new() if into is None else into.changeable()
         insert = {32: "VINSERTF32X4" if self.isa.avx512 else "VINSERTF128", 64: "VINSERTF64X4"}
         self.asm.emit(insert[self.width], result, low.register.resized(self.width), high, 1)
         return result
+
+    def _half(self) -> Vectors:
+        return Vectors(self.asm, self.dtype, self.width // 2)
 
     # Arithmetic
 
     @property
     def suffix(self) -> str:
-        if self.dtype.is_float:
-            return "PS" if self.dtype.size == 4 else "PD"
-        return INTEGER_SUFFIX[self.dtype.size]
+        """How the names of instructions end for this lane type."""
+        if not self.dtype.is_float:
+            return INTEGER_SUFFIX[self.dtype.size]
+        if self.dtype.size == 2:
+            raise TypeError(
+                f"x86-64 has no arithmetic on {self.dtype} lanes; load the elements into f32 lanes"
+            )
+        return "PS" if self.dtype.size == 4 else "PD"
 
     def arithmetic(self, name: str, a: Lanewise, b: Lanewise, into: Vec | None = None) -> Vec:
         """ADD, SUB, MUL, DIV, MIN or MAX, in the lane type."""
+        a, b = self._ordered(a, b) if name in ("MIN", "MAX") else map(self.operand, (a, b))
         if self.dtype.is_float:
             return self.op(name + self.suffix, a, b, into=into)
         if name == "DIV":
             raise TypeError(f"x86-64 has no division of {self.dtype} lanes")
-        return integers.arithmetic(self, name, self.value(a), self.value(b), into)
+        return integers.arithmetic(self, name, a, b, into)
+
+    def _ordered(self, *values: Lanewise) -> list[Vec]:
+        """Operands whose order matters, so that a number must not wrap."""
+        operands = [self.operand(value) for value in values]
+        if not self.dtype.is_float:
+            low, high = self.dtype.limits
+            for value in values:
+                if not isinstance(value, Vec) and not low <= value <= high:
+                    raise ValueError(f"{self.dtype} lanes hold {low} to {high}; got {value}")
+        return operands
 
     def minimum(self, a: Lanewise, b: Lanewise) -> Vec:
         """The smaller value, or `b` where either is NaN."""
@@ -210,9 +253,10 @@ class Vectors:
 
     def fma(self, a: Lanewise, b: Lanewise, c: Lanewise, *, negate: bool = False) -> Vec:
         """`c + a * b`, or `c - a * b`, fused where the ISA can."""
-        a, b, c = self.value(a), self.value(b), self.value(c)
-        if not self.isa.avx2:
-            return c - a * b if negate else a * b + c
+        a, b, c = map(self.operand, (a, b, c))
+        if not (self.isa.avx2 and self.dtype.is_float):
+            product = self.arithmetic("MUL", a, b)
+            return self.arithmetic("SUB", c, product) if negate else product + c
         name = "VFNMADD" if negate else "VFMADD"
         if isinstance(c.operand, Memory):
             result = a.copy()
@@ -224,59 +268,91 @@ class Vectors:
 
     def polynomial(self, x: Vec, coefficients: Sequence[float]) -> Vec:
         """Horner's rule. The constant term comes first."""
+        if not len(coefficients):
+            raise ValueError("a polynomial needs at least one coefficient")
         result = self.constant(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             result = self.fma(result, x, coefficient)
         return result
 
     def sqrt(self, a: Vec) -> Vec:
-        return self.unary("SQRT" + self.suffix, a)
+        if not self.dtype.is_float:
+            raise TypeError(f"x86-64 has no square root of {self.dtype} lanes")
+        return self.unary("SQRT" + self.suffix, self.operand(a))
 
     def round(self, a: Vec) -> Vec:
         """To the nearest whole number, ties to even."""
+        a = self.operand(a)
+        if not self.dtype.is_float:
+            return a.copy()
         return self.unary(("RNDSCALE" if self.isa.avx512 else "ROUND") + self.suffix, a, 8)
+
+    def shift(self, a: Vec, direction: str, count: int | Vec) -> Vec:
+        """A logical shift, "L" or "R", by a number or by each lane of a vector of integers."""
+        size = self.dtype.size
+        if isinstance(count, Vec) and not count.v.dtype.is_float and count.v.dtype.size == size:
+            return integers.shift_each(a, direction, self.operand(count))
+        if not isinstance(count, Integral):
+            found = f"{count.v.dtype} lanes" if isinstance(count, Vec) else repr(count)
+            raise TypeError(
+                f"{self.dtype} lanes shift by an integer, or by integer lanes of their size; "
+                f"got {found}"
+            )
+        if count < 0:
+            raise ValueError(f"a shift count must not be negative; got {count}")
+        return integers.shift(a, direction, int(count))
 
     def fold(self, a: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
         """Combine all lanes. The result is a 16-byte vector with one active lane."""
-        while a.v.width > 16:
-            a = combine(*a.v.halves(a))
-        distance = 8
+        distance = a.v.width // 2
         while distance >= self.dtype.size:
-            a = combine(a, a.v.op("PSRLDQ", a, None, distance))
+            a = combine(a, _moved_down(a, distance))
+            if not isinstance(a, Vec) or a.v.width < distance:
+                raise TypeError("fold's function must return a vector as wide as its operands")
             distance //= 2
-        return Vec(self.fitting(1), a.operand)
+        return Vec(self.fitting(1), a.register.resized(16))
 
     # Masks
 
     def compare(self, a: Lanewise, relation: str, b: Lanewise) -> Mask:
-        """`==`, `!=`, `<` or `<=`; for floats also `unordered`."""
+        """`==`, `!=`, `<`, `<=`, `>` or `>=`; or `unordered`, which holds where either is NaN."""
+        if relation in _MIRRORED:
+            return self.compare(b, _MIRRORED[relation], a)
+        if relation not in _PREDICATES:
+            known = ", ".join([*_PREDICATES, *_MIRRORED])
+            raise KeyError(f"relation must be one of {known}; got {relation!r}")
+        a, b = self._ordered(a, b) if "<" in relation else map(self.operand, (a, b))
         immediates: tuple[int, ...] = ()
         if self.dtype.is_float:
             name, immediates = "CMP" + self.suffix, (_PREDICATES[relation],)
+        elif relation == "unordered":
+            return self.compare(a, "!=", a)
         elif relation in ("!=", "<="):
             return ~self.compare(b, "==" if relation == "!=" else "<", a)
         elif relation == "<" and self.dtype.size == 8 and not self.isa.avx:
-            return integers.less_without_sse42(self, self.value(a), self.value(b))
+            return integers.less_without_sse42(self, a, b)
         else:
             if self.dtype.kind == "u" and relation == "<":  # the instruction is signed
-                a, b = (self.value(x) ^ self.bits(256**self.dtype.size // 2) for x in (a, b))
+                a, b = (x ^ self.bits(256**self.dtype.size // 2) for x in (a, b))
             name, a, b = {"==": "PCMPEQ", "<": "PCMPGT"}[relation] + self.suffix, b, a
         if not self.isa.avx512:
             return Mask(self, self.op(name, a, b, *immediates).register)
         mask = Mask(self, self.asm.register(Bank.MASK, 8))
-        self.asm.emit("V" + name, mask, self.value(a).register, self.value(b), *immediates)
+        self.asm.emit("V" + name, mask, a.register, b, *immediates)
         return mask
 
     def is_nan(self, a: Vec) -> Mask:
         return self.compare(a, "unordered", a)
 
     def active(self) -> Mask:
-        """The active lanes of a tail."""
-        assert self.tail is not None
-        return Mask(self, self.tail.mask(self.dtype.size))
+        """The lanes that loads and stores touch."""
+        tail = self.tail or transfer.Tail(self.asm, self.lanes, self.lanes)
+        return Mask(self, tail.mask(self.dtype.size))
 
     def where(self, mask: Mask, chosen: Lanewise, other: Lanewise) -> Vec:
-        chosen, other = self.value(chosen), self.value(other)
+        if isinstance(mask, Mask) and mask.v.width > self.width and not self.isa.avx512:
+            mask = Mask(self, mask.operand.resized(self.width))
+        chosen, other = self.operand(chosen), self.operand(other)
         if self.isa.avx512:
             result = self.new()
             blend = "VPBLENDM" + INTEGER_SUFFIX[self.dtype.size]
@@ -290,5 +366,17 @@ class Vectors:
         return result
 
     def integers(self) -> Vectors:
-        """The signed integer lanes of the same size as these floats."""
-        return self.of(S32 if self.dtype.size == 4 else S64)
+        """The signed integer lanes of the same size as these."""
+        return self.of(_SIGNED[self.dtype.size])
+
+
+def _moved_down(a: Vec, distance: int) -> Vec:
+    """A vector as wide as `a`, which starts with the `distance` bytes after a's first so many."""
+    v = a.v
+    if distance < 4:
+        return v.op("PSRLDQ", a, None, distance)
+    if distance < 16:
+        return v.op("SHUFPS", a, a, 0x4E if distance == 8 else 0xB1)
+    shuffle = "VSHUFF32X4" if v.isa.avx512 else "VPERM2F128"
+    v.asm.emit(shuffle, result := v.new(), a.register, a, 0x4E if distance == 32 else 0x01)
+    return result

@@ -38,8 +38,17 @@ class EmulationError(RuntimeError):
 
 def run(entry: int, argument: int) -> None:
     """Call the System V function at address `entry` with one pointer-sized argument."""
+    global _running
     with _lock:
-        _machine().call(entry, argument)
+        if _running:
+            raise RuntimeError(
+                "a signal handler or callback cannot emulate during an emulated call"
+            )
+        try:
+            _running = True
+            _machine().call(entry, argument)
+        finally:
+            _running = False
 
 
 def require() -> None:
@@ -163,7 +172,7 @@ def _describe(trap: Trap, entry: int) -> str:
     return f"at offset {trap.instruction - entry:#x}, emulated code {what}"
 
 
-_lock = threading.Lock()
+_lock, _running = threading.RLock(), False
 _started: _Machine | None = None
 
 
@@ -175,8 +184,8 @@ def _machine() -> _Machine:
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()  # its holder may not exist in the child
+    global _lock, _running
+    _lock, _running = threading.RLock(), False  # its holder may not exist in the child
     if _started is not None:
         _started.leave_parent()
 

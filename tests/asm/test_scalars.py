@@ -80,7 +80,7 @@ def test_conditions_are_signed():
 
 def test_loops_run_as_often_as_python_ones():
     def body(asm, a, b):
-        for count in a, -1, 0, 1, 5:
+        for count in a, asm.args["a"], -1, 0, 1, 5:
             trips = asm.integer(0)
             with asm.repeat(count, align=True):
                 trips += 1
@@ -100,7 +100,7 @@ def test_loops_run_as_often_as_python_ones():
     for a, b in (-3, 2), (0, 1), (1, 1), (2, 11), (9, 4):
         ranges = (a, b), (a, b, 3), (0, a), (2, 9, 4), (4, 4), (0, 9, b)
         totals = [sum(index + 100 for index in range(*bounds)) for bounds in ranges]
-        assert run(a, b) == [max(a, 0), 0, 0, 1, 5, *totals, 2 ** max(a, 0).bit_length()]
+        assert run(a, b) == [*[max(a, 0)] * 2, 0, 0, 1, 5, *totals, 2 ** max(a, 0).bit_length()]
 
 
 def test_switch_takes_one_case_and_the_last_by_default():
@@ -122,6 +122,18 @@ def test_misuse_is_explained():
         asm.args.rows  # noqa: B018
     with pytest.raises(ValueError, match="directly follow"), asm.otherwise():
         pass
+
+
+def test_what_would_hang_or_trap_is_refused():
+    asm = assembler()
+    for step in 0, -1:
+        with pytest.raises(ValueError, match="step must be positive"):
+            next(asm.range(0, asm.args.a, step))
+        for divide in operator.floordiv, operator.mod:
+            with pytest.raises(ValueError, match="divisor must be positive"):
+                divide(asm.args.a, step)
+    with pytest.raises(ValueError, match="never end"), asm.loop(), asm.when(asm.args.a < 1):
+        asm.comment("a branch that stays inside")
 
 
 def test_two_live_values_cannot_be_pinned_to_one_register():

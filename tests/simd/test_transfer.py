@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jitgen.dtypes import BF16, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64
+from jitgen.dtypes import BF16, DTYPES, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64
 from jitgen.simd import conversion
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vectors
@@ -17,6 +17,7 @@ STORED = [
     *((F32, dtype) for dtype in (F16, BF16, S32, S16, U16, S8, U8)),
     *((S32, S8), (S32, U8), (S32, S16), (F64, F32)),
 ]
+WIDER_THAN_F32 = F64, S64, U64, U32
 ONLY_LOADED = [(F64, S32), (S64, S8), (U64, U16), (S64, S32), (U64, U32), (S16, U8), (U32, S32)]
 
 
@@ -145,12 +146,55 @@ def test_integers_load_with_their_sign(isa, dtype):
             assert_same_values(convert(v, values, dtype, lanes), values.astype(numpy_type(lanes)))
 
 
-def test_an_impossible_conversion_names_both_types(isa):
-    v = Vectors(assembler())
-    with pytest.raises(TypeError, match="s64 elements into f32 lanes"):
-        v.load(v.asm.args.a.at(), S64)
-    with pytest.raises(TypeError, match="f32 lanes as s64"):
-        v.store(v.asm.args.a.at(), 0, S64)
+def is_loaded(element, lanes):
+    """As docs/writing-a-kernel.md lists them."""
+    if not lanes.is_float:
+        return not element.is_float and element.size <= lanes.size
+    return element == lanes or lanes == F64 or (lanes == F32 and element not in WIDER_THAN_F32)
+
+
+def is_stored(lanes, element):
+    others = {
+        F32: (F16, BF16, S32, S16, U16, S8, U8),
+        F64: (F32, F16, BF16),
+        S32: (S16, U16, S8, U8),
+    }
+    return element in (lanes, *others.get(lanes, ()))
+
+
+@pytest.mark.parametrize("lanes", DTYPES, ids=repr)
+@np.errstate(all="ignore")
+def test_every_pair_of_types_converts_or_is_refused(isa, lanes):
+    numbers = np.resize([0, 1, -1, 100, -100, 127, 255, 32767, -32768, 2**31 - 1, 2**53 + 1], 64)
+    for v in every_width(lanes):
+        asm, cases = v.asm, []
+        source, target = asm.args.a, asm.args.b
+        for element in DTYPES:
+            place = 512 * len(cases)
+            if is_loaded(element, lanes):
+                v.store(target.at(place), v.load(source.at(place), element))
+                v.store(target.at(place + 512), v.broadcast(source.at(place), element))
+                values = numbers.astype(numpy_type(element))[::-1]
+                cases += [(values, values, lanes), (values, np.repeat(values[:1], 64), lanes)]
+            else:
+                with pytest.raises(TypeError, match=f"{element} elements into {lanes} lanes"):
+                    v.load(source.at(), element)
+            place = 512 * len(cases)
+            if is_stored(lanes, element):
+                v.store(target.at(place), v.load(source.at(place)), element)
+                values = expected = numbers.astype(numpy_type(lanes))[::-1]
+                if element != lanes and not element.is_float:
+                    expected = np.clip(values.astype(np.float64), *element.limits)
+                cases.append((values, expected, element))
+            else:
+                with pytest.raises(TypeError, match=f"{lanes} lanes as {element} elements"):
+                    v.store(target.at(), 0, element)
+        given = np.frombuffer(b"".join(case[0].tobytes().ljust(512) for case in cases), np.uint8)
+        finish(asm)(given, out := np.zeros((len(cases), 512), np.uint8))
+        for row, (values, expected, dtype) in zip(out, cases):
+            actual = row.view(numpy_type(dtype))[: v.lanes]
+            label = f"{values.dtype} to {dtype}, {v.width} bytes"
+            assert_same_values(actual, expected[: v.lanes].astype(actual.dtype), label)
 
 
 @pytest.mark.parametrize(

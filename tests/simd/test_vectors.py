@@ -5,13 +5,20 @@ import operator
 import numpy as np
 import pytest
 
+from jitgen import generator
+from jitgen.asm.assembler import Assembler
 from jitgen.dtypes import BF16, DTYPES, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64
+from jitgen.isa import LEVELS
+from jitgen.simd.loops import spans
 from jitgen.simd.maths import activations
 from jitgen.simd.vectors import Vectors
-from tests.asm.building import assert_same_values, every_width, finish, numpy_type
+from tests.asm.building import Slots, assembler, assert_same_values, every_width, finish, numpy_type
+from tests.guard import guarded
 
 COUNT = 128
 LANE_TYPES = [dtype for dtype in DTYPES if dtype not in (F16, BF16)]
+INTEGERS = [S8, U8, S16, U16, S32, U32, S64, U64]
+UNSIGNED = {1: U8, 2: U16, 4: U32, 8: U64}
 
 
 def evaluate(v, operations, a, b):
@@ -80,7 +87,7 @@ def test_float_arithmetic(isa, dtype):
     check(dtype, cases, a, b)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=repr)
+@pytest.mark.parametrize("dtype", LANE_TYPES, ids=repr)
 def test_multiply_add(isa, dtype):
     a, b = np.random.default_rng(0).integers(1, 20, (2, COUNT)).astype(numpy_type(dtype))
 
@@ -103,28 +110,146 @@ def test_multiply_add(isa, dtype):
     check(dtype, cases, a, b)
 
 
-@pytest.mark.parametrize("dtype", [S8, U8, S16, U16, S32, U32, S64, U64], ids=repr)
+@pytest.mark.parametrize("dtype", INTEGERS, ids=repr)
 def test_integer_arithmetic(isa, dtype):
     a, b = operands(dtype)
     cases = {
         "add": (lambda v, a, b: a + b + 3, a + b + 3),
         "subtract": (lambda v, a, b: operator.isub(a, b), a - b),
+        "multiply": (lambda v, a, b: 3 * a * b, 3 * a * b),
+        "square in place": (lambda v, a, b: (operator.imul(a, a), a)[1], a * a),
         "negate": (lambda v, a, b: -a, -a),
-        "bits": (lambda v, a, b: (a & b) ^ (a | 5), (a & b) ^ (a | 5)),
+        "abs": (lambda v, a, b: abs(a), abs(a)),
+        "minimum": (lambda v, a, b: v.minimum(a, b), np.minimum(a, b)),
+        "maximum": (lambda v, a, b: v.maximum(a, b), np.maximum(a, b)),
+        "clamp": (lambda v, a, b: v.clamp(a, 2, 100), np.clip(a, 2, 100)),
+        "round": (lambda v, a, b: v.round(a), a),
     }
-    if dtype.size > 1:
-        cases["left"] = (lambda v, a, b: a << 3, a << 3)
-        cases["right"] = (lambda v, a, b: a >> 3, a.view(f"u{dtype.size}") >> 3)
-    if dtype.size < 8:
-        cases["minimum"] = (lambda v, a, b: v.minimum(a, b), np.minimum(a, b))
-        cases["maximum"] = (lambda v, a, b: v.maximum(a, b), np.maximum(a, b))
-        cases["abs"] = (lambda v, a, b: abs(a), abs(a))
-    if dtype.size in (2, 4):
-        cases["multiply"] = (lambda v, a, b: a * b, a * b)
     check(dtype, cases, a, b)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64, S8, U8, S16, S32, U32], ids=repr)
+@pytest.mark.parametrize("dtype", DTYPES, ids=repr)
+def test_bits_of_any_type(isa, dtype):
+    unsigned = UNSIGNED[dtype.size]
+    a, b = operands(unsigned)
+    bits = 8 * dtype.size
+    half = 2 ** (bits - 1)
+    counts = np.resize(np.r_[: bits + 2, 128, -1, -bits].astype(a.dtype), COUNT)
+    one = np.ones(1, numpy_type(dtype)).view(a.dtype)
+
+    def on(operation):
+        return lambda v, a, b: operation(v.of(dtype), a.view(dtype), b.view(dtype))
+
+    cases = {
+        "logic": (on(lambda v, a, b: (a & b) ^ (~a | v.bits(5))), (a & b) ^ (~a | 5)),
+        "numbers": (on(lambda v, a, b: (1 & a) ^ (1 | b) ^ 1), (one & a) ^ (one | b) ^ one),
+        "copies": (on(lambda v, a, b: (c := a.copy(), a.set(b), c ^ a | v.zeros())[2]), a ^ b),
+        "where": (
+            on(lambda v, a, b: v.where(a.view(unsigned) < half, a, b)),
+            np.where(a < half, a, b),
+        ),
+        "all active": (on(lambda v, a, b: v.where(v.active(), a, b)), a),
+    }
+    for n in 0, 3, bits - 1, bits, 256:
+        kept = n < bits
+        cases[f"<< {n}"] = on(lambda v, a, b, n=n: a << n), (a << n % bits) * kept
+        cases[f">> {n}"] = on(lambda v, a, b, n=n: a >> n), (a >> n % bits) * kept
+    check(unsigned, cases, a, b)
+    each = {
+        "<<": (lambda v, a, b: a.view(dtype) << b, a << counts),
+        ">>": (lambda v, a, b: a.view(dtype) >> b.view(v.integers().dtype), a >> counts),
+    }
+    check(unsigned, each, a, counts)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=repr)
+def test_16_bit_floats_hold_values(isa, dtype):
+    a, b = operands(dtype)
+    numbers = [0.1, -0.0, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 3e-7, 1e-39, np.inf, np.nan]
+    cases = {n: (lambda v, a, b, n=n: n, np.full(COUNT, n, np.float32)) for n in numbers}
+    cases["negate"] = lambda v, a, b: -a, -a
+    cases["abs"] = lambda v, a, b: abs(a), abs(a)
+    check(dtype, cases, a, b)
+
+
+ARITHMETIC = [
+    *(lambda v, a, f=f: f(a, a) for f in (operator.add, operator.isub, operator.mul, operator.lt)),
+    lambda v, a: a == 1,
+    lambda v, a: a.add_product(a, a),
+    lambda v, a: v.fma(a, a, a),
+    lambda v, a: v.polynomial(a, [1, 2]),
+    lambda v, a: v.minimum(a, a),
+    lambda v, a: v.clamp(a, 0, 1),
+    lambda v, a: v.round(a),
+    lambda v, a: v.is_nan(a),
+    lambda v, a: v.fold(a, operator.add),
+]
+OF_FLOATS = [lambda v, a: a / a, lambda v, a: 1 / a, lambda v, a: v.sqrt(a)]
+FUNCTIONS = [
+    lambda v, a, name=name: getattr(generator, name)(a)
+    for name in ("exp", "log", "tanh", "sigmoid", "gelu", "relu")
+]
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != F32], ids=repr)
+def test_what_a_lane_type_lacks_is_refused_by_name(isa, dtype):
+    lacking = {F64: [], F16: ARITHMETIC + OF_FLOATS, BF16: ARITHMETIC + OF_FLOATS}
+    for v in every_width(dtype):
+        for operation in lacking.get(dtype, OF_FLOATS) + FUNCTIONS:
+            with pytest.raises(TypeError, match=f"{dtype} lanes"):
+                operation(v, v.zeros())
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "message"),
+    [
+        (lambda v: v.zeros() < 256, ValueError, "u8 lanes hold 0 to 255; got 256"),
+        (lambda v: v.maximum(v.zeros(), -1), ValueError, "hold 0 to 255; got -1"),
+        (lambda v: v.zeros() + 0.5, TypeError, "whole numbers"),
+        (lambda v: v.zeros() + "1", TypeError, "a vector or a number"),
+        (lambda v: v.zeros() << -1, ValueError, "must not be negative"),
+        (lambda v: v.zeros() >> v.of(F32).zeros(), TypeError, "got f32 lanes"),
+        (lambda v: v.zeros() >> v.asm.args.a, TypeError, "shift by an integer"),
+        (lambda v: v.bits(256), OverflowError, "pattern of 8 bits"),
+        (lambda v: v.table([1, 2]), ValueError, "a value for each"),
+        (lambda v: v.polynomial(v.zeros(), []), ValueError, "at least one"),
+        (lambda v: v.compare(1, "=", 1), KeyError, "relation must be"),
+        (lambda v: v.constant(1).set(2), ValueError, "constant cannot be changed"),
+        (lambda v: operator.iadd(v.constant(1), 2), ValueError, "constant cannot be changed"),
+        (lambda v: v.of(F32).constant(1).add_product(2, 3), ValueError, "cannot be changed"),
+        (lambda v: v.first(v.lanes + 1), ValueError, "count must be from 0"),
+        (lambda v: v.first(-1), ValueError, "count must be from 0"),
+        (lambda v: v.fitting(v.lanes + 1), ValueError, "has no vectors of"),
+        (lambda v: v.fitting(16).halves(v.zeros()), ValueError, "no vectors of 8 bytes"),
+        (lambda v: Vectors(v.asm, np.float32), TypeError, "such as F32"),
+        (lambda v: v.fold(v.zeros(), lambda a, b: None), TypeError, "must return a vector"),
+        (lambda v: bool(v.zeros() < 1), TypeError, "where"),
+        (lambda v: next(spans(v, 9, tail="mask")), ValueError, "tail must be"),
+        (lambda v: next(spans(v, 9, interleave=0)), ValueError, "at least 1"),
+        (lambda v: next(spans(v, -1)), ValueError, "must not be negative"),
+    ],
+)
+def test_misuse_is_explained(misuse, error, message):
+    for level in LEVELS:
+        with pytest.raises(error, match=message):
+            misuse(Vectors(Assembler("misuse", level, Slots), U8))
+
+
+@pytest.mark.parametrize("isa", ["avx", "avx2", "avx512"], indirect=True)
+def test_narrow_vectors_take_wider_operands_but_not_the_reverse(isa):
+    v = Vectors(asm := assembler())
+    narrow, wide = v.fitting(4), v.table(range(v.lanes))
+    chosen = narrow.where(wide.copy() > 1, narrow.fma(wide, wide, wide), narrow.sqrt(wide))
+    narrow.store(asm.args.a.at(), chosen)
+    for operation in operator.add, operator.iadd, operator.and_, operator.lt, v.maximum:
+        for operand in chosen, narrow.constant(1):
+            with pytest.raises(ValueError, match="16 bytes cannot be an operand"):
+                operation(v.zeros(), operand)
+    finish(asm)(out := np.zeros(4, np.float32))
+    assert out.tolist() == [0, 1, 6, 12]
+
+
+@pytest.mark.parametrize("dtype", LANE_TYPES, ids=repr)
 def test_comparisons_choose_lanes(isa, dtype):
     a, b = operands(dtype)
     relations = {
@@ -138,9 +263,9 @@ def test_comparisons_choose_lanes(isa, dtype):
         "and": (lambda v, a, b: (a > 1) & (b > 2), (a > 1) & (b > 2)),
         "or": (lambda v, a, b: (a > 1) | (b > 2), (a > 1) | (b > 2)),
         "not": (lambda v, a, b: ~(a > 1), ~(a > 1)),
+        "xor": (lambda v, a, b: (a > 1) ^ (b > 2), (a > 1) ^ (b > 2)),
+        "nan": (lambda v, a, b: v.is_nan(a), np.isnan(a)),
     }
-    if dtype.is_float:
-        relations["nan"] = (lambda v, a, b: v.is_nan(a), np.isnan(a))
     cases = {
         name: (lambda v, a, b, test=test: v.where(test(v, a, b), a, 77), np.where(holds, a, 77))
         for name, (test, holds) in relations.items()
@@ -148,24 +273,22 @@ def test_comparisons_choose_lanes(isa, dtype):
     check(dtype, cases, a, b)
 
 
-def test_a_mask_is_no_python_condition(isa):
-    v = next(every_width(F32))
-    with pytest.raises(TypeError, match="where"):
-        bool(v.zeros() < 1)
-
-
 @pytest.mark.parametrize("dtype", LANE_TYPES, ids=repr)
-def test_fold_takes_each_lane_once(isa, dtype, guard):
+def test_fold_takes_each_lane_once(isa, dtype):
     for v in every_width(dtype):
-        total = v.fold(v.load(v.asm.args.a.at()), operator.add)
-        total.v.store(v.asm.args.b.at(), total)
-        values = guard(np.random.default_rng(0).integers(1, 100, v.lanes).astype(numpy_type(dtype)))
-        out = guard(values[:1])
-        finish(v.asm)(values, out)
-        assert out[0] == values.sum(dtype=values.dtype)
+        combines = operator.add, v.maximum, lambda a, b, v=v: v.where(a < b, a, b)
+        source, target = v.asm.args.a, v.asm.args.b
+        for index, combine in enumerate(combines):
+            total = v.fold(v.load(source.at()), combine)
+            total.v.store(target.at(index, dtype.size), total)
+        run, out = finish(v.asm), guarded(np.zeros(3, numpy_type(dtype)), "back")
+        values = np.random.default_rng(0).permutation(100)[: v.lanes].astype(out.dtype)
+        for turn in range(v.lanes):
+            run(np.roll(values, turn), out)
+            assert out.tolist() == [values.sum(dtype=out.dtype), values.max(), values.min()]
 
 
-BROADCASTS = [(dtype, dtype) for dtype in LANE_TYPES] + [
+BROADCASTS = [(dtype, dtype) for dtype in DTYPES] + [
     *((F32, stored) for stored in (F16, BF16, S32, S8, U8)),
     *((F64, F32), (S32, S8), (S16, U8), (S64, S32)),
 ]
@@ -190,13 +313,14 @@ def test_broadcast_of_an_integer_register(isa, dtype):
         assert (out == 0x0102030405060708 % 256**dtype.size).all()
 
 
-def test_tables_halves_and_joins(isa):
-    for v in every_width(F32):
+@pytest.mark.parametrize("dtype", DTYPES, ids=repr)
+def test_tables_halves_and_joins(isa, dtype):
+    for v in every_width(dtype):
         value = v.table(range(v.lanes))
         if v.width > 16:
             value = v.join(*reversed(v.halves(value)))
         v.store(v.asm.args.a.at(), value)
-        finish(v.asm)(out := np.zeros(v.lanes, np.float32))
+        finish(v.asm)(out := np.zeros(v.lanes, numpy_type(dtype)))
         assert (out == np.roll(np.arange(v.lanes), v.lanes // 2 * (v.width > 16))).all()
 
 

@@ -193,6 +193,19 @@ def test_threads_take_turns():
         assert list(pool.map(count, range(8))) == [200] * 8
 
 
+def test_a_signal_handler_that_emulates_is_refused(monkeypatch):
+    counter, enter = np.zeros(1, np.int64), emulator._Machine.call
+
+    def interrupted(*arguments):
+        with pytest.raises(RuntimeError, match="during an emulated call"):
+            run(INCREMENT, counter)
+        enter(*arguments)
+
+    monkeypatch.setattr(emulator._Machine, "call", interrupted)
+    run(INCREMENT, counter)
+    assert counter[0] == 1
+
+
 def test_fork_and_exit_during_another_threads_calls():
     script = """
         import os, signal, threading
