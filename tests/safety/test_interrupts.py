@@ -60,6 +60,34 @@ def test_an_interrupt_or_a_nested_call_at_any_moment_does_no_harm(operator, fuzz
             moment += 1 if fuzz else 1 + moment // 16
 
 
+@pytest.mark.parametrize("use", ["call", "reset", "set"])
+def test_a_signal_handler_cannot_change_a_stream_in_the_middle_of_a_step(use):
+    jitgen.set_num_threads(2)
+    step, frame = jitgen.LSTM(256, 256, rng=0).stream(), np.ones((1, 256), np.float32)
+    uses = {
+        "call": lambda: step(frame),
+        "reset": step.reset,
+        "set": lambda: setattr(step, "state", None),
+    }
+    expected, refusals = step(frame), []
+
+    def intrude():
+        assert len(step.state) == 2
+        try:
+            uses[use]()
+            step.reset()
+        except RuntimeError as error:
+            refusals.append(str(error))
+
+    for moment in itertools.count():
+        step.reset()
+        result, lasted = with_intruder(lambda: step(frame), moment, intrude)
+        assert_same(result, expected)
+        if not lasted:
+            break
+    assert refusals and all("middle of a step" in refusal for refusal in refusals)
+
+
 def test_an_interrupt_while_code_is_generated_does_no_harm(fuzz):
     for index in range(150 if fuzz else 12):
         layer, x = jitgen.RNN(200 + index, 1, bias=False), np.ones((1, 200 + index), np.float32)

@@ -71,6 +71,32 @@ def test_sixteen_threads_share_layers_while_the_cache_evicts(fuzz):
     assert run(source, JITGEN_CACHE_SIZE="2") == "True True\nTrue"
 
 
+def test_threads_that_share_a_stream_take_turns():
+    source = """
+        import copy
+
+        layer, frame = jitgen.LSTM(256, 256, rng=0), np.ones((1, 256), np.float32)
+        step, outputs = layer.stream(), []
+
+        def work():
+            for _ in range(100):
+                outputs.append(step(frame).tobytes())
+                copy.copy(step)
+
+        sys.setswitchinterval(1e-5)
+        callers = [threading.Thread(target=work) for _ in range(3)]
+        for caller in callers:
+            caller.start()
+        print(in_a_child(lambda: step(frame).shape == (1, 256)))
+        for caller in callers:
+            caller.join()
+        y, states = layer(np.ones((300, 1, 256), np.float32))
+        print(sorted(outputs) == sorted(row.tobytes() for row in y))
+        print(np.array_equal(step.state, states))
+    """
+    assert run(source) == "0\nTrue\nTrue"
+
+
 def test_fork_spawn_and_exit_during_another_threads_calls():
     source = """
         import multiprocessing

@@ -57,7 +57,7 @@ def forward(
         inputs.shaped("x", x, layout.shape(spec.cell.inputs))
     source, target = inputs.sequence_types(spec, x.dtype)
     order = inputs.row_order(layout, lengths)
-    states = [order.sort(state) for state in inputs.fresh_states("hx", spec, layout, hx)]
+    states = [*map(order.sort, inputs.fresh_states("hx", spec, layout, hx, weights.parameters))]
     scores = inputs.checked_attention(spec, layout, attention)
     shape = layout.shape(spec.outputs)
     plain_out = None if out is None else inputs.checked_out(out, shape, target)

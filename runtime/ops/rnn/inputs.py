@@ -1,6 +1,6 @@
 """Checking a call's arrays, and bringing them to the form that the core takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,8 +107,13 @@ def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def fresh_states(name: str, spec: Spec, layout: Layout, given: States) -> list[Array]:
-    """New float32 arrays `(layers * directions, rows, width)`. None stands for zeros."""
+def fresh_states(
+    name: str, spec: Spec, layout: Layout, given: States, scales: Mapping[str, Array] | None = None
+) -> list[Array]:
+    """New float32 arrays `(layers * directions, rows, width)`. None stands for zeros.
+
+    With an int8 layer's parameters as `scales`, an h of its activations' type is read as quantised.
+    """
     widths = spec.state_widths
     parts: Sequence[Any] = (given,) * len(widths)
     if len(widths) == 2 and given is not None:
@@ -122,7 +127,13 @@ def fresh_states(name: str, spec: Spec, layout: Layout, given: States) -> list[A
             state.fill(0)
         else:
             label = f"{name}[{index}]" if len(widths) == 2 else name
-            state[...] = shaped(label, part, layout.state_shape(spec, width)).reshape(state.shape)
+            values = shaped(label, part, layout.state_shape(spec, width))
+            state[...] = values.reshape(state.shape)
+            coded = spec.activations and values.dtype == NUMPY_TYPES[spec.activations]
+            if coded and scales and index == 0:
+                for sweep, h in enumerate(state):
+                    scale, shift = scales[f"hidden_quantization_l{sweep // spec.directions}"]
+                    h[...] = (h - shift) / scale
         states.append(state)
     return states
 

@@ -106,7 +106,8 @@ class Stream:
 
     @state.setter
     def state(self, value: inputs.States) -> None:
-        states = inputs.fresh_states("state", self._layer._spec, self._layout, value)
+        weights = self._layer._shortcuts.weights
+        states = inputs.fresh_states("state", weights.spec, self._layout, value, weights.parameters)
         with self._lock:
             if self._stepping:
                 raise RuntimeError(_REENTERED)

@@ -130,6 +130,31 @@ def test_quantised_input_and_output(name, codes):
     np.testing.assert_array_equal(found["h"], expected["h"])
 
 
+def test_a_quantised_zero_state_is_zero():
+    layer = jitgen.GRU(16, 16, rng=0).quantize(scale=63.0, shift=128.0)
+    zero = np.full((1, 2, 16), 128, np.uint8)
+    y, _ = layer(zero, zero)
+    assert abs(y).max() < 0.2
+    np.testing.assert_array_equal(y, layer(zero)[0])
+
+
+@pytest.mark.parametrize("codes", [np.uint8, np.int8])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_quantised_h_is_on_its_layers_scale_and_c_is_not_quantised(codes, bidirectional):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3, 2, 4), np.float32)
+    layer = jitgen.LSTM(4, 5, 2, bidirectional=bidirectional, rng=0).quantize(x, activations=codes)
+    h, c = rng.integers(0, 128, (2, 2 + 2 * bidirectional, 2, 5)).astype(codes)
+    pairs = [layer.state_dict()[f"hidden_quantization_l{index}"] for index in range(2)]
+    scale, shift = np.repeat(pairs, 1 + bidirectional, axis=0).T[..., None, None]
+    expected, _ = layer(x, ((h - shift) / scale, c.astype(np.float32)))
+    np.testing.assert_array_equal(layer(x, (h, c))[0], expected)
+    if not bidirectional:
+        step = layer.stream(2)
+        step.state = h, c
+        np.testing.assert_array_equal([step(frame) for frame in x], expected)
+
+
 def test_int8_sums_never_saturate(isa):
     layer = RNN(2, 1, nonlinearity="relu", bias=False)
     layer.load_state_dict({"weight_ih_l0": [[127, 127]], "weight_hh_l0": [[0]]})
