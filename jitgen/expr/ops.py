@@ -4,6 +4,7 @@ A row is also the function that builds its node: `ops.tanh(x)`. Names are NumPy'
 operation. Anything that can be written with these rows needs none of its own.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,15 @@ from typing import Any
 from jitgen.asm.operands import Masked
 from jitgen.dtypes import BOOL, DType
 from jitgen.expr.graph import CONSTANT, VARIABLE, Node, Term, alike, constant, ordered
-from jitgen.simd.maths import activations, exponentials
+from jitgen.simd.maths import (
+    activations,
+    error_functions,
+    exponentials,
+    hyperbolic,
+    powers,
+    rounding,
+    trigonometry,
+)
 from jitgen.simd.vectors import Vec, Vectors
 
 # From the result's gradient, the result, the operands and the attributes: each operand's gradient.
@@ -105,7 +114,6 @@ multiply_subtract = define(  # c - a * b
     operands=3,
 )
 sqrt = define("sqrt", Vectors.sqrt, lambda g, y, x: (g / (y + y),), cost=4)
-rint = _function("rint", lambda x: x.v.round(x), _flat, 1)
 
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -115,6 +123,17 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
         result = multiply_add(result, x, coefficient)
     return result
 
+
+# Roundings, signs and remainders
+
+floor = _function("floor", rounding.floor, _flat, 1)
+ceil = _function("ceil", rounding.ceil, _flat, 1)
+trunc = _function("trunc", rounding.trunc, _flat, 1)
+rint = _function("rint", rounding.rint, _flat, 1)
+copysign = _binary(
+    "copysign", rounding.copysign, lambda g, y, a, b: (where(equal(a, y), g, -g), None), cost=3
+)
+fmod = _binary("fmod", rounding.fmod, lambda g, y, a, b: (g, -(g * rint((a - y) / b))), cost=28)
 
 # Bits. On truth values, these are the logical operations.
 
@@ -134,7 +153,7 @@ def _comparison(name: str, relation: str) -> Op:
 
 _comparison("less", "<")
 _comparison("less_equal", "<=")
-equal = _comparison("equal", "==")
+equal: Op = _comparison("equal", "==")
 not_equal = _comparison("not_equal", "!=")
 isnan = define("isnan", Vectors.is_nan, dtype=BOOL)
 define(
@@ -192,7 +211,74 @@ relu = _function(  # the slope below zero is an attribute
     2,
 )
 
-# Exponentials. A rule that uses only the result lets a backward pass keep less.
+# Exponentials and logarithms. A rule that uses only the result lets a backward pass keep less.
+
+exp = _function("exp", exponentials.exp, lambda g, y, x: g * y, 18)
+exp2 = _function("exp2", exponentials.exp2, lambda g, y, x: g * y * math.log(2), 17)
+expm1 = _function("expm1", exponentials.expm1, lambda g, y, x: g * exp(x), 26)
+log = _function("log", exponentials.log, lambda g, y, x: g / x, 25)
+log2 = _function("log2", exponentials.log2, lambda g, y, x: g / x * math.log2(math.e), 23)
+log10 = _function("log10", exponentials.log10, lambda g, y, x: g / x * math.log10(math.e), 25)
+log1p = _function("log1p", exponentials.log1p, lambda g, y, x: g / (x + 1), 36)
+
+# Powers and roots
+
+
+def _power_rule(g: Node, y: Node, base: Node, exponent: Node) -> tuple[Node, Node]:
+    """Neither `0 ** b` nor `a ** 0` varies, though the formulas give NaN there."""
+    by_base = where(equal(exponent, 0), 0, exponent * power(base, exponent - 1))
+    return g * by_base, g * where(equal(base, 0) & (exponent >= 0), 0, y * log(base))
+
+
+def _hypot_rule(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    length = where(equal(y, 0), 1, y)  # as for `absolute`, the slope at the origin is zero
+    return g * (a / length), g * (b / length)
+
+
+power = _binary("power", powers.power, _power_rule, cost=70)
+cbrt = _function("cbrt", powers.cbrt, lambda g, y, x: g / (3 * y * y), 38)
+hypot = _binary("hypot", powers.hypot, _hypot_rule, cost=11)
+
+# Trigonometric and hyperbolic functions
+
+
+def _one_less_square(x: Node) -> Node:
+    return (1 - x) * (1 + x)  # which keeps its precision near 1
+
+
+def _tanh_rule(g: Node, y: Node, _x: Node) -> Node:
+    return g * (1 - y * y)
+
+
+def _arctan2_rule(g: Node, _y: Node, up: Node, across: Node) -> tuple[Node, Node]:
+    length = hypot(up, across)
+    return g * (across / length / length), -(g * (up / length / length))
+
+
+sin = _function("sin", trigonometry.sin, lambda g, y, x: g * cos(x), 19)
+cos: Op = _function("cos", trigonometry.cos, lambda g, y, x: -(g * sin(x)), 19)
+tan = _function("tan", trigonometry.tan, lambda g, y, x: g * (1 + y * y), 29)
+arcsin = _function("arcsin", trigonometry.arcsin, lambda g, y, x: g / sqrt(_one_less_square(x)), 20)
+arccos = _function(
+    "arccos", trigonometry.arccos, lambda g, y, x: -(g / sqrt(_one_less_square(x))), 24
+)
+arctan = _function("arctan", trigonometry.arctan, lambda g, y, x: g / (1 + x * x), 22)
+arctan2 = _binary("arctan2", trigonometry.arctan2, _arctan2_rule, cost=33)
+
+sinh = _function("sinh", hyperbolic.sinh, lambda g, y, x: g * cosh(x), 32)
+cosh: Op = _function("cosh", hyperbolic.cosh, lambda g, y, x: g * sinh(x), 30)
+tanh = _function("tanh", hyperbolic.tanh, _tanh_rule, 24)
+arcsinh = _function("arcsinh", hyperbolic.arcsinh, lambda g, y, x: g / hypot(x, 1), 52)
+arccosh = _function(
+    "arccosh", hyperbolic.arccosh, lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1)), 47
+)
+arctanh = _function("arctanh", hyperbolic.arctanh, lambda g, y, x: g / _one_less_square(x), 44)
+
+# Error functions and activations
+
+
+def _erf_rule(g: Node, _y: Node, x: Node) -> Node:
+    return g * (exp(-x * x) * (2 / math.sqrt(math.pi)))
 
 
 def _sigmoid_rule(g: Node, y: Node, _x: Node) -> Node:
@@ -204,13 +290,19 @@ def _swish_rule(g: Node, _y: Node, x: Node, alpha: float) -> Node:
     return g * (gate + x * alpha * (gate * (1 - gate)))
 
 
-exp = _function("exp", exponentials.exp, lambda g, y, x: g * y, 14)
-log = _function("log", exponentials.log, lambda g, y, x: g / x, 28)
-tanh = _function("tanh", activations.tanh, lambda g, y, x: g * (1 - y * y), 16)
-sigmoid = _function("sigmoid", exponentials.sigmoid, _sigmoid_rule, 22)
+def _gelu_rule(g: Node, _y: Node, x: Node) -> Node:
+    density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return g * (erfc(x * -math.sqrt(0.5)) * 0.5 + x * density)
+
+
+erf = _function("erf", error_functions.erf, _erf_rule, 30)
+erfc = _function("erfc", error_functions.erfc, lambda g, y, x: -_erf_rule(g, y, x), 46)
+sigmoid = _function("sigmoid", exponentials.sigmoid, _sigmoid_rule, 24)
+swish = _function("swish", exponentials.swish, _swish_rule, 28)
+gelu = _function("gelu", error_functions.gelu, _gelu_rule, 40)
+# For the float32 gates of recurrent cells: faster, and less accurate.
 gate_sigmoid = _function("gate_sigmoid", activations.gate_sigmoid, _sigmoid_rule, 17)
-swish = _function("swish", exponentials.swish, _swish_rule, 26)
-gelu = define("gelu", on_lanes(exponentials.gelu), cost=40)
+gate_tanh = _function("gate_tanh", activations.tanh, _tanh_rule, 16)
 
 # Code that a user wrote
 

@@ -22,6 +22,8 @@ TORCH = {
     "swish": lambda x, alpha: x * torch.sigmoid(alpha * x),
     "gelu": torch.nn.functional.gelu,
     "power": torch.pow,
+    "gate_tanh": torch.tanh,
+    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
 }
 
 

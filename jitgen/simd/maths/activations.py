@@ -1,4 +1,4 @@
-"""Activation functions on float32 lanes. They need no table look-up, and NaN stays NaN."""
+"""The cheapest activations, for the float32 gates of recurrent cells. NaN stays NaN."""
 
 from jitgen.simd.vectors import Vec
 
@@ -10,6 +10,7 @@ _TANH_LIMIT = 8.116828918457031
 
 
 def tanh(x: Vec) -> Vec:
+    """Faster than `hyperbolic.tanh`, with twice its error."""
     return _scaled_tanh(x, 1.0)
 
 

@@ -1,52 +1,69 @@
-"""exp, log and the activations built on them, on float32 lanes.
-
-Each keeps a small relative error over its whole range, and NaN stays NaN.
-"""
+"""Exponentials, logarithms and the activations built on them."""
 
 import math
 
-from jitgen.dtypes import F32, S32
+from jitgen.dtypes import F32, F64
+from jitgen.simd.maths import coefficients
+from jitgen.simd.maths.floats import (
+    decompose,
+    format_of,
+    polynomial,
+    power_of_two,
+    scale,
+    sign_bit,
+)
 from jitgen.simd.vectors import Vec
 
-# The high part has few bits, so that its product with any exponent is exact.
-_LN2_HIGH = 0.693359375
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_SQRT_HALF_BITS = 0x3F3504F3
-_SMALLEST_NORMAL = 2.0**-126
-
-# exp(r) = 1 + r + r^2 P(r): a minimax fit of the relative error on |r| <= ln(2) / 2.
-_EXP_P = (0.49999994, 0.166665196, 0.0416684076, 0.00836890284, 0.00138142367)
-# The normal distribution's tail is exp(-x^2 / 2) t P(t) with t = 3 / (3 + x), fitted on [0, 15].
-_TAIL_P = (
-    *(0.132957906, 0.133519545, 0.11284256, 0.118154421, -0.049014762),
-    *(0.212355956, -0.265278369, 0.126590058, -0.0221273024),
-)
-_TAIL_LIMIT = 15.0
+EXP_LIMIT = {F32: 120.0, F64: 800.0}  # well before these, exp has reached zero or infinity
+NEGLIGIBLE_EXPONENT = 60  # 2^-60 is lost in a sum with 1
 
 
 def exp(x: Vec) -> Vec:
-    return _exp_of_sum(x.v.clamp(x, -105, 89))
+    limit = EXP_LIMIT[x.v.dtype]
+    return exp_of_sum(x.v.clamp(x, -limit, limit))
+
+
+def exp2(x: Vec) -> Vec:
+    v, limit = x.v, EXP_LIMIT[x.v.dtype] * 1.5
+    x = v.clamp(x, -limit, limit)
+    n = v.round(x)
+    r = x - n
+    return scale(v.fma(polynomial(r, coefficients.EXP2), r, 1), n)
+
+
+def expm1(x: Vec) -> Vec:
+    v = x.v
+    n, r = reduce_by_ln2(v.clamp(x, -NEGLIGIBLE_EXPONENT, EXP_LIMIT[v.dtype]))
+    one = power_of_two(v.maximum(0 - n, -NEGLIGIBLE_EXPONENT))  # 1, in units of 2^n
+    return scale(_reduced_expm1(r) + (1 - one), n) | sign_bit(x)
 
 
 def log(x: Vec) -> Vec:
-    v = x.v
-    subnormal = x < _SMALLEST_NORMAL
-    # Split x into 2^exponent * (1 + f), with 1 + f between the square roots of 1/2 and 2.
-    bits = v.where(subnormal, x * 2**23, x).view(S32) - _SQRT_HALF_BITS
-    exponent = v.unary("CVTDQ2PS", bits.v.op("PSRAD", bits, None, 23)) - v.where(subnormal, 23, 0)
-    f = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).view(F32) - 1
-    # log(1 + f) = 2 atanh(s) = f - s (f - rest), where `rest` is the series after its first term.
-    s = f / (f + 2)
-    square = s * s
-    rest = square * v.polynomial(square, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
-    small = f - v.fma(s, f - rest, exponent * -_LN2_LOW)
-    result = v.where(x < math.inf, v.fma(exponent, _LN2_HIGH, small), x)
-    return v.where(x <= 0, v.where(x < 0, math.nan, -math.inf), result)
+    m, e = decompose(x)
+    return _log_of_parts(m - 1, e)
+
+
+def log2(x: Vec) -> Vec:
+    m, e = decompose(x)
+    f = m - 1
+    return x.v.fma(x.v.fma(*_log_series(f), f, negate=True), 1 / math.log(2), e)
+
+
+def log10(x: Vec) -> Vec:
+    v, (high, low) = x.v, coefficients.LOG10_2[x.v.dtype]
+    m, e = decompose(x)
+    f = m - 1
+    return v.fma(e, high, v.fma(v.fma(*_log_series(f), f, negate=True), 1 / math.log(10), e * low))
+
+
+def log1p(x: Vec) -> Vec:
+    return scaled_log1p(x) | sign_bit(x)
 
 
 def sigmoid(x: Vec) -> Vec:
-    decay = exp(x | -0.0)
-    return x.v.where(x < 0, decay, 1) / (decay + 1)
+    v = x.v
+    decay = exp_of_sum(v.maximum(-EXP_LIMIT[v.dtype], x | -0.0))
+    return v.where(x < 0, decay, 1) / (decay + 1)
 
 
 def swish(x: Vec, alpha: float = 1.0) -> Vec:
@@ -57,31 +74,57 @@ def swish(x: Vec, alpha: float = 1.0) -> Vec:
     return v.where(v.compare(gate, "==", 0), 0, x * gate)  # an infinite x must not give NaN
 
 
-def gelu(x: Vec) -> Vec:
-    """`x` times the normal distribution's cumulative probability: the erf form."""
-    v = x.v
-    distance = v.minimum(_TAIL_LIMIT, abs(x))
-    t = 3 / (distance + 3)
-    # exp magnifies the rounding error of a square, so square the top half of the bits exactly.
-    high = distance & v.bits(0xFFFFF000)
-    density = _exp_of_sum(high * high * -0.5, (high - distance) * (high + distance) * 0.5)
-    return v.fma(distance * t * v.polynomial(t, _TAIL_P), density, v.maximum(0, x), negate=True)
+# Steps that other functions share
 
 
-def _exp_of_sum(x: Vec, correction: Vec | None = None) -> Vec:
-    """`exp(x + correction)`, for an x from -170 to 170 and a small correction."""
-    v = x.v
-    n = v.round((x if correction is None else x + correction) * (1 / math.log(2)))
-    r = v.fma(n, -_LN2_LOW, v.fma(n, -_LN2_HIGH, x))
-    if correction is not None:
-        r += correction
-    mantissa = v.fma(r * r, v.polynomial(r, _EXP_P), r) + 1
-    if v.isa.avx512:
-        return v.op("SCALEFPS", mantissa, n)
-    half = v.round(n * 0.5)  # two factors reach the subnormals and infinity
-    return mantissa * _power_of_two(half) * _power_of_two(n - half)
+def reduce_by_ln2(x: Vec, excess: Vec | None = None) -> tuple[Vec, Vec]:
+    """A whole `n` and a small `r` such that `x - excess = n ln(2) + r`."""
+    v, rounder = x.v, format_of(x).rounder
+    high, low = coefficients.LN2[v.dtype]
+    n = v.fma(x if excess is None else x - excess, 1 / math.log(2), rounder) - rounder
+    r = v.fma(n, -high, x)
+    return n, v.fma(n, -low, r) if excess is None else r - v.fma(n, low, excess)
 
 
-def _power_of_two(n: Vec) -> Vec:
-    # Adding 2^23 leaves the biased exponent in the lowest bits.
-    return ((n + (2**23 + 127)).view(S32) << 23).view(F32)
+def reduced_exp_less_one(r: Vec) -> Vec:
+    """`exp(r) - 1` to a small absolute error, for an r from `reduce_by_ln2`."""
+    return r.v.fma(r * r, polynomial(r, coefficients.EXP), r)
+
+
+def exp_of_sum(x: Vec, excess: Vec | None = None) -> Vec:
+    """`exp(x - excess)`, for an x within `EXP_LIMIT` and a small excess."""
+    n, r = reduce_by_ln2(x, excess)
+    return scale(reduced_exp_less_one(r) + 1, n)
+
+
+def bounded_expm1(x: Vec) -> Vec:
+    """`expm1` for an x whose exponential is a normal number. Zero may lose its sign."""
+    n, r = reduce_by_ln2(x)
+    power = power_of_two(n)
+    return x.v.fma(_reduced_expm1(r), power, power - 1)
+
+
+def scaled_log1p(x: Vec, doublings: Vec | None = None) -> Vec:
+    """`log((1 + x) * 2^doublings)`. Zero may lose its sign."""
+    v, total = x.v, x + 1
+    m, e = decompose(total)
+    lost = v.minimum(x - (total - 1), 1)  # by the sum's rounding; the bound replaces inf - inf
+    f = v.fma(lost, power_of_two(v.maximum(0 - e, -NEGLIGIBLE_EXPONENT)), m - 1)
+    return _log_of_parts(f, e if doublings is None else e + doublings)
+
+
+def _reduced_expm1(r: Vec) -> Vec:
+    return r.v.fma(r * r, polynomial(r, coefficients.EXPM1), r)
+
+
+def _log_series(f: Vec) -> tuple[Vec, Vec]:
+    """`s` and `t` such that `log(1 + f) = 2 atanh(s) = f - s t`. Only the small term is rounded."""
+    s = f / (f + 2)
+    square = s * s
+    return s, f.v.fma(square, polynomial(square, coefficients.LOG), f, negate=True)
+
+
+def _log_of_parts(f: Vec, e: Vec) -> Vec:
+    """`log((1 + f) * 2^e)`."""
+    v, (high, low) = f.v, coefficients.LN2[f.v.dtype]
+    return v.fma(e, high, f - v.fma(*_log_series(f), e * -low))

@@ -175,9 +175,9 @@ ONES = np.ones(4, np.float32)
         (lambda: jitgen.elementwise(dtype="i4")(lambda v, x: x * 0.5)(1), TypeError, "0.5"),
         (lambda: jitgen.elementwise(dtype="i4")(lambda v, x: x / 2)(1), TypeError, "divi"),
         (
-            lambda: jitgen.elementwise(dtype="f8")(lambda v, x: generator.exp(x))(1),
+            lambda: jitgen.elementwise(dtype="i4")(lambda v, x: generator.exp(x))(1),
             TypeError,
-            "exp takes .* f32 lanes; got f64",
+            "exp takes .* f32 or f64 lanes; got s32",
         ),
     ],
 )
