@@ -17,6 +17,9 @@ VALUE = variable("x")
 OPERAND = variable("operand")  # of one binary post-op
 PREVIOUS = variable("previous")  # what the output held before the call
 
+_SMALLEST_NORMAL = 2.0**-126
+_GATE_IS_OPEN = 20.0  # from here on, the gates of mish and gelu_tanh are 1
+
 # Each takes the value, then alpha and beta as far as it has defaults for them. They are finite
 # unless their default is not; a function raises ValueError for any others that it cannot take.
 ELTWISE: dict[str, Callable[..., Node]] = {}
@@ -89,6 +92,67 @@ def _swish(x: Node, alpha: float = 1.0) -> Node:
     return ops.swish(x, alpha)
 
 
+@eltwise
+def _elu(x: Node, alpha: float = 1.0) -> Node:
+    return ops.where(x > 0, x, ops.expm1(ops.clip(x, -math.inf, 0)) * alpha)
+
+
+@eltwise
+def _soft_relu(x: Node, alpha: float = 1.0) -> Node:
+    """`log(1 + exp(alpha * x)) / alpha`, as its asymptote and a rest that cannot overflow."""
+    if abs(alpha) < _SMALLEST_NORMAL:
+        raise ValueError(f"soft_relu divides by alpha, which is too near zero; got {alpha}")
+    asymptote = ops.maximum(x, 0) if alpha > 0 else ops.minimum(x, 0)
+    return asymptote + ops.log1p(ops.exp(abs(x) * -abs(alpha))) / alpha
+
+
+@eltwise
+def _mish(x: Node) -> Node:
+    """`x * tanh(log(1 + e))` with `e = exp(x)`, which is a rational function of e."""
+    e = ops.exp(ops.clip(x, -math.inf, _GATE_IS_OPEN))
+    numerator = ops.multiply_add(e, e, e + e)
+    return _gated(x, numerator / (numerator + 2))
+
+
+@eltwise
+def _hardsigmoid(x: Node, alpha: float = 1 / 6, beta: float = 0.5) -> Node:
+    return ops.clip(ops.multiply_add(x, alpha, beta), 0, 1)
+
+
+@eltwise
+def _hardswish(x: Node, alpha: float = 1 / 6, beta: float = 0.5) -> Node:
+    return _gated(x, _hardsigmoid(x, alpha, beta))
+
+
+@eltwise
+def _gelu_tanh(x: Node) -> Node:
+    """`(1 + tanh(u)) / 2` is `sigmoid(2 u)`, which keeps its precision in the negative tail."""
+    bounded, slope = ops.clip(x, -_GATE_IS_OPEN, _GATE_IS_OPEN), math.sqrt(8 / math.pi)
+    factor = ops.polynomial(bounded * bounded, (slope, slope * 0.044715))
+    return _gated(x, ops.sigmoid(bounded * factor))
+
+
+@eltwise
+def _pow(x: Node, alpha: float = 1.0, beta: float = 1.0) -> Node:
+    """As in NumPy and oneDNN, the commonest powers are single, correctly rounded operations."""
+    simple = {-1: 1 / x, 0.5: ops.sqrt(x), 1: x, 2: x * x}
+    return simple.get(beta, ops.power(x, beta)) * alpha
+
+
+@eltwise
+def _round(x: Node) -> Node:
+    return ops.rint(x)
+
+
+def _gated(x: Node, gate: Node) -> Node:
+    """`x * gate`, which is zero where the gate is, even for an infinite x."""
+    return ops.where(ops.equal(gate, 0), 0, x) * gate
+
+
+def _one_if(condition: Node) -> Node:
+    return ops.where(condition, 1, 0)
+
+
 BINARY: dict[str, Callable[[Node, Node], Node]] = {
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
@@ -96,6 +160,13 @@ BINARY: dict[str, Callable[[Node, Node], Node]] = {
     "div": lambda x, y: x / y,
     "min": ops.minimum,
     "max": ops.maximum,
+    "ge": lambda x, y: _one_if(x >= y),
+    "gt": lambda x, y: _one_if(x > y),
+    "le": lambda x, y: _one_if(x <= y),
+    "lt": lambda x, y: _one_if(x < y),
+    "eq": lambda x, y: _one_if(ops.equal(x, y)),
+    "ne": lambda x, y: _one_if(ops.not_equal(x, y)),
+    "prelu": lambda x, slope: ops.where(x > 0, x, x * slope),
 }
 
 

@@ -29,6 +29,18 @@ def test_simple_functions(path, last):
     assert_close(jitgen.conv_transpose(x, **arguments, post_ops=chain), expected)
 
 
+def test_functions_of_several_operations(path, last):
+    x, arguments, sums = problem(path, last)
+    slopes = normal(np.random.default_rng(1), sums.shape[-1])
+    for post_op, expected in [
+        (Eltwise("hardswish"), sums * np.clip(sums / 6 + 0.5, 0, 1)),
+        (Eltwise("soft_relu"), np.logaddexp(0, sums)),
+        (Eltwise("pow", 1, 3), sums**3),
+        (Binary("prelu", slopes), np.where(sums > 0, sums, sums * slopes)),
+    ]:
+        assert_close(jitgen.conv_transpose(x, **arguments, post_ops=[post_op]), expected)
+
+
 @pytest.mark.parametrize("isa", ["sse41", "avx512"], indirect=True)
 def test_a_chain_that_reads_memory(isa, guard, path, last):
     x, arguments, sums = problem(path, last)

@@ -29,6 +29,10 @@ ACTIVATIONS = {
     "tanh": (np.tanh, 3),
     "gelu": (lambda x: finite_below(x) * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2, 4),
     "swish": (lambda x: finite_below(x) * logistic(x), 4),
+    "elu": (lambda x: np.where(x > 0, x, np.expm1(x)), 2),
+    "soft_relu": (lambda x: np.logaddexp(0, x), 2.5),
+    "mish": (lambda x: finite_below(x) * np.tanh(np.logaddexp(0, x)), 4),
+    "round": (np.rint, 0),
     "sqrt": (np.sqrt, 0.5),
     "square": (np.square, 0.5),
     "abs": (np.abs, 0),
@@ -55,10 +59,44 @@ def test_activation_error(isa, name, fuzz):
         distance = abs(got - exact)
         errors = distance / np.spacing(np.minimum(abs(rounded), 3e38))
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
-    if name == "swish":  # its sigmoid is subnormal there
+    if name in ("swish", "mish"):  # its gate is subnormal there
         assert np.all(distance[x < -87] < 1e-42)
         finite &= x >= -87
     assert errors[finite].max() <= allowed
+
+
+@DISTINCT
+def test_activations_with_an_absolute_error(isa):
+    x = np.float32([*np.linspace(-12, 12, 2_001), *SPECIAL])
+    wide = finite_below(x.astype(np.float64))
+    hard, bounded = (wide / 6 + 0.5).clip(0, 1), wide.clip(-100, 100)
+    smooth = (1 + np.tanh(math.sqrt(2 / math.pi) * (bounded + 0.044715 * bounded**3))) / 2
+    for name, exact in (
+        ("hardsigmoid", hard),
+        ("hardswish", wide * hard),
+        ("gelu_tanh", wide * smooth),
+    ):
+        np.testing.assert_allclose(each(x, Eltwise(name)), exact, rtol=2e-7, atol=2e-7)
+
+
+@pytest.mark.parametrize("beta", [-2, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3])
+@pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
+def test_pow(isa, beta):
+    x = np.float32([*np.linspace(-9, 9, 101), np.inf, np.nan, 1e-10, 1e30])
+    with np.errstate(all="ignore"):
+        expected = (-2 * x.astype(np.float64) ** beta).astype(np.float32)
+    np.testing.assert_allclose(each(x, Eltwise("pow", -2, beta)), expected, 2.4e-7, 1e-44)
+
+
+@DISTINCT
+def test_comparisons_and_prelu(isa):
+    x = np.float32([-np.inf, -2, -0.0, 0, 0.5, np.inf, np.nan])
+    x, y = np.broadcast_arrays(x, x[:, None])
+    relations = np.greater_equal, np.greater, np.less_equal, np.less, np.equal, np.not_equal
+    for name, relation in zip(("ge", "gt", "le", "lt", "eq", "ne"), relations, strict=True):
+        np.testing.assert_array_equal(each(x, Binary(name, y)), relation(x, y))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(each(x, Binary("prelu", y)), np.where(x > 0, x, x * y))
 
 
 @DISTINCT
@@ -71,6 +109,11 @@ def test_alpha_and_beta(isa):
         (Eltwise("clip", -1, 1), x.clip(-1, 1)),
         (Eltwise("clip", beta=0), np.minimum(x, 0)),
         (Eltwise("swish", -1.5), x * logistic(-1.5 * x)),
+        (Eltwise("elu", 0.5), np.where(x > 0, x, np.expm1(x) / 2)),
+        (Eltwise("soft_relu", 3), np.log1p(np.exp(3 * x)) / 3),
+        (Eltwise("soft_relu", -1), np.log(logistic(x))),
+        (Eltwise("hardsigmoid", 0.25, 0.625), (x / 4 + 0.625).clip(0, 1)),
+        (Eltwise("hardswish", -0.5, 0.75), x * (0.75 - x / 2).clip(0, 1)),
     ]:
         np.testing.assert_allclose(each(x, post_op), expected, rtol=1e-6)
 
@@ -168,6 +211,7 @@ ONES = np.ones((2, 3), np.float32)
         (lambda: Eltwise("relu", "0.1"), TypeError, "alpha"),
         (lambda: Eltwise("linear", np.nan), ValueError, "alpha"),
         (lambda: Eltwise("clip", 1, 0), ValueError, "alpha <= beta"),
+        (lambda: Eltwise("soft_relu", 0), ValueError, "divides by alpha"),
         (lambda: Binary("pow", 2), ValueError, "one of add"),
         (lambda: Binary("add", 1j), TypeError, "real numbers"),
         (lambda: Binary("add", np.ma.ones(3)), TypeError, "masked"),
