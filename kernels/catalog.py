@@ -151,12 +151,14 @@ def _recurrent(name: str, summary: str, *own: Option) -> None:
         isa: Isa, inputs: int, hidden: int, dtype: str, backward: bool, team: bool, **options: Any
     ) -> Kernel:
         from jitgen.kernels.rnn import backward as backward_pass
-        from jitgen.kernels.rnn import forward
-        from jitgen.kernels.rnn.cell import Cell
+        from jitgen.kernels.rnn import cells, forward
+        from jitgen.kernels.rnn.config import CellConfig
 
-        options["linear_before_reset"] = not options.pop("reset_first", False)
-        kind, weights = name.removeprefix("au"), dtype_named(dtype)
-        cell = Cell(kind, inputs, hidden, weights=weights, **options)
+        projection, weights = options.pop("projection", 0), dtype_named(dtype)
+        options |= {"projected": True} if projection else {}
+        options |= {"linear_before_reset": False} if options.pop("reset_first", False) else {}
+        graph = getattr(cells, name.removeprefix("au"))(**options)
+        cell = CellConfig(graph, inputs, hidden, projection, weights)
         if not backward:
             codes = None if weights.is_float else dtype_named("u8")
             return forward.generate(forward.ForwardConfig(cell, activations=codes, team=team), isa)

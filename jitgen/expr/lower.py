@@ -12,23 +12,31 @@ from jitgen.simd.vectors import Vec, Vectors
 # A value, or a function that emits its load when it is first needed.
 Binding = Vec | Callable[[], Vec]
 
-_LONG_CHAIN = 8  # the cost from which an operation's instructions are worth overlapping
+LONG_CHAIN = 8  # the cost from which an operation's instructions are worth overlapping
 
 
 class Lowering:
     """Emits the nodes of a graph for one vector of elements, each at most once.
 
     Any node may be bound, which cuts off the graph below it. Bound registers are left as they are.
+    A node in `stores` is handed to its function as soon as it is emitted, to free its register.
     """
 
-    def __init__(self, v: Vectors, bindings: Mapping[Node, Binding]) -> None:
-        self._v, self._bindings = v, bindings
+    def __init__(
+        self,
+        v: Vectors,
+        bindings: Mapping[Node, Binding],
+        stores: Mapping[Node, Callable[[Vec], None]] | None = None,
+    ) -> None:
+        self._v, self._bindings, self._stores = v, bindings, stores or {}
         self._emitted: dict[Node, Any] = {}
 
     def value(self, node: Node) -> Any:
         """The node's `Vec`, or its `Mask` if it is a truth value."""
         for needed in self._missing([node]):
             self._emitted[needed] = self._emit(needed)
+            if needed in self._stores:
+                self._stores[needed](self._emitted[needed])
         return self._emitted[node]
 
     def overlap(self, roots: Iterable[Node]) -> None:
@@ -54,7 +62,7 @@ class Lowering:
         for node in reversed(self._missing(roots)):
             if node in self._bindings or node.op == VARIABLE:
                 continue
-            if is_costly := OPS[node.op].cost >= _LONG_CHAIN:
+            if is_costly := OPS[node.op].cost >= LONG_CHAIN:
                 rounds.setdefault(later[node], []).insert(0, node)
             for arg in node.args:
                 later[arg] = max(later[arg], later[node] + is_costly)

@@ -201,7 +201,9 @@ fast_maximum = define(  # the second operand where either is NaN
 clip = _function(  # the bounds are attributes
     "clip",
     lambda x, low, high: x.v.clamp(x, low, high),
-    lambda g, y, x, low, high: where((x < low) | (x > high), 0, g),
+    lambda g, y, x, low, high: where(
+        abs(x) > high if low == -high else (x < low) | (x > high), 0, g
+    ),
     2,
 )
 relu = _function(  # the slope below zero is an attribute

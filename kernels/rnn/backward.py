@@ -2,33 +2,36 @@
 
 for each chunk of steps, last first:
     for each step, last first:
-        for each product of the cell, last first: find its deltas, then its operand's gradient
+        for each phase of the cell, last first: find its product's deltas, then multiply them
     while the chunk's deltas are in the cache: add to the weights' gradients, and find dx
 """
 
-from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
+from jitgen.expr.graph import Node
+from jitgen.expr.lower import Binding, Lowering
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming, round_up, row_stride
 from jitgen.kernels.rnn import batch
-from jitgen.kernels.rnn.cell import Cell, Product
-from jitgen.kernels.rnn.derivatives import BackStep, derivatives
+from jitgen.kernels.rnn.cell import ATTENTION, H, diagonal, state
+from jitgen.kernels.rnn.config import CellConfig, Product
+from jitgen.kernels.rnn.phases import DY, BackwardPhase, derivative, gradient_of
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
-from jitgen.simd.loops import Array, Span, spans
-from jitgen.simd.vectors import Lanewise, Vec, Vectors
+from jitgen.simd.loops import Array, spans
+from jitgen.simd.vectors import Vec, Vectors
 
 _ONE = 0x3F800000  # in float32
 
 
 class BackwardConfig(NamedTuple):
-    cell: Cell
+    cell: CellConfig
     team: bool = False
     unpadded: bool = False  # dy, dx and d_attention; see `Batch`
 
@@ -51,7 +54,7 @@ class BackwardArguments(NamedTuple):
     input_weights: int  # transposed and packed
     hidden_weights: int
     second_weights: int  # of the candidate or the projection
-    peephole: int
+    diagonals: int
     row_table: int
     rows: int
     steps: int
@@ -65,10 +68,9 @@ class BackwardArguments(NamedTuple):
     member: int = 0
 
 
-def carry_offsets(cell: Cell) -> tuple[dict[str, int], int]:
+def carry_offsets(cell: CellConfig) -> tuple[dict[str, int], int]:
     """Where a row's running gradients are, in floats, and the length of the row."""
-    sizes = {"h": cell.outputs, "c": cell.units * (cell.kind == "lstm")}
-    sizes["peephole"] = 3 * cell.units * cell.peephole
+    sizes = dict(zip("hc", cell.state_widths)) | {"diagonals": cell.graph.diagonals * cell.units}
     sizes |= {product.name: product.depth for product in cell.products[2:]}
     offsets, end = {}, 0
     for name, size in sizes.items():
@@ -77,12 +79,12 @@ def carry_offsets(cell: Cell) -> tuple[dict[str, int], int]:
     return offsets, row_stride(4 * end) // 4
 
 
-def sums_offsets(cell: Cell, isa: Isa) -> list[int]:
+def sums_offsets(cell: CellConfig, isa: Isa) -> list[int]:
     """Where each product's partial weight gradients start, and then where they all end."""
     return [0, *accumulate(product.gradient_sums(isa).nbytes for product in cell.products)]
 
 
-def chunk_strides(cell: Cell, isa: Isa) -> dict[str, int]:
+def chunk_strides(cell: CellConfig, isa: Isa) -> dict[str, int]:
     """Each buffer's bytes for one slot of a chunk, in the order that they follow the board."""
     strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
     strides["deltas"] = cell.deltas(isa).stride
@@ -90,7 +92,7 @@ def chunk_strides(cell: Cell, isa: Isa) -> dict[str, int]:
     return strides | {"stage": cell.products[0].gradient_sums(isa).group_bytes}
 
 
-def scratch_bytes(cell: Cell, isa: Isa, chunk_slots: int, members: int) -> int:
+def scratch_bytes(cell: CellConfig, isa: Isa, chunk_slots: int, members: int) -> int:
     strides = chunk_strides(cell, isa)
     slot_bytes = sum(strides.values()) + (members - 1) * strides["stage"]  # each has a stage
     return round_up(members * BOARD_BYTES_PER_MEMBER + chunk_slots * slot_bytes, 64)
@@ -110,6 +112,7 @@ class _Backward:
         self.batch = batch.Batch(asm, config.unpadded)
         self.team = Team(asm, asm.args.scratch if config.team else None)
         self.record, self.deltas = self.cell.record(), self.cell.deltas(asm.isa)
+        self.derivative = derivative(self.cell.graph)
         self.carry_offsets, length = carry_offsets(self.cell)
         self.carries = Rows(asm.args.carries, 4 * length)
         self.chunk: dict[str, Rows] = {}
@@ -136,9 +139,9 @@ class _Backward:
                 self._input_gradient(step, chunk_end, active, slots)
 
     def _step(self, step: Int, active: Int, slot: Int) -> None:
-        asm, products = self.asm, self.cell.products
-        for product, derivative in zip(products[:0:-1], derivatives(self.cell), strict=True):
-            asm.comment(f"the deltas of the {product.name} product")
+        asm, products = self.asm, {product.name: product for product in self.cell.products}
+        for index, phase in enumerate(self.derivative.phases):
+            asm.comment(f"the deltas of the {phase.product or 'input'} product")
             for share in self.team.split(active):
                 records = self._records(step)
                 for rank in asm.range(*share, name="gate_rows"):
@@ -148,10 +151,12 @@ class _Backward:
                         self.chunk["deltas"].row(slot + rank),
                         self.carries.row(rank),
                     )
-                    if product is products[-1]:
+                    if index == 0:
                         self._copy_operands(row, slot + rank)
-                    self._apply(derivative, product, row, first=product is products[-1])
-            self._carry_back(product, self._deltas(product).after(slot), active, step)
+                    self._apply(phase, row, first=index == 0)
+            if phase.product:
+                product = products[phase.product]
+                self._carry_back(product, self._deltas(product).after(slot), active, step)
 
     def _records(self, step: Int) -> Rows:
         return Rows(self.asm.args.records, self.record.stride).after(self.batch.first_slot(step))
@@ -169,21 +174,60 @@ class _Backward:
             deltas = row.deltas.skip(self.deltas.offsets[product.name])
             batch.end_operand(self.asm, deltas, product.columns, self.format)
 
-    def _apply(
-        self, derivative: Callable[[BackStep], None], product: Product, row: "_Row", *, first: bool
-    ) -> None:
-        cell, v = self.cell, self.v
-        dy = row.place.array("dy")
-        upcoming_dy = row.place.ahead("dy", dy, -2)
-        d_attention = v.zeros() if first and cell.attention else None
-        units = cell.projection if product.name == "projection" else cell.units
-        for span in spans(v, units, interleave=batch.interleaving(v, 4)):
+    def _apply(self, phase: BackwardPhase, row: "_Row", *, first: bool) -> None:
+        v, places = self.v, self._places(row)
+        upcoming_dy = row.place.ahead("dy", places[DY], -2)
+        deltas = self._delta_places(phase, row)
+        d_attention = None if phase.d_attention is None else v.zeros()
+        width = self.cell.result_width(phase.product)
+        for span in spans(v, width, interleave=batch.interleaving(v, 4)):
             if first:
                 span.prefetch(upcoming_dy)
-            derivative(_BackStep(self, row, span, dy, d_attention))
+            loads: dict[Node, Binding] = {node: partial(span.load, places[node]) for node in places}
+            attention = row.record.address.at(self.record.offsets["attention"], 4)
+            lowering = Lowering(span.v, loads | {ATTENTION: partial(span.v.broadcast, attention)})
+            for place, delta in deltas:
+                batch.store_operand(span, place, lowering.value(delta), self.format)
+            if d_attention is not None and phase.d_attention is not None:
+                d_attention += v.widened(lowering.value(phase.d_attention))  # zeros past the tail
+            # All are computed before any is stored, because they change in place.
+            sums = {node: lowering.value(total) for node, total in phase.sums.items()}
+            for node, total in sums.items():
+                span.store(places[gradient_of(node)], total)
         if d_attention is not None:
             total = v.fold(d_attention, Vec.__add__)
             total.v.store(row.place.array("d_attention").address.at(), total)
+
+    def _places(self, row: "_Row") -> dict[Node, Array]:
+        """Where each vector is that the derivative reads."""
+        cell, units = self.cell, self.cell.units
+        record = {name: row.record.skip(offset) for name, offset in self.record.offsets.items()}
+        carries = {name: row.carries.skip(offset) for name, offset in self.carry_offsets.items()}
+        places = {DY: row.place.array("dy"), gradient_of(H): carries["h"]}
+        for index in range(1, cell.states):
+            places[gradient_of(state(index))] = carries["c"].skip((index - 1) * units)
+        for name, operand in cell.graph.operands.items():
+            places[operand] = record[name]
+            if name in carries:
+                places[gradient_of(operand)] = carries[name]
+        for index, node in enumerate(self.derivative.recorded):
+            places[node] = record["values"].skip(index * units)
+        if cell.graph.diagonals:
+            diagonals = Array(self.asm.args.diagonals)
+            for index in range(cell.graph.diagonals):
+                places[diagonal(index)] = diagonals.skip(index * units)
+                places[gradient_of(diagonal(index))] = carries["diagonals"].skip(index * units)
+        return places
+
+    def _delta_places(self, phase: BackwardPhase, row: "_Row") -> list[tuple[Array, Node]]:
+        """A place that two products share is listed once."""
+        deltas = {
+            self.deltas.offsets[name] + index * self.cell.units: phase.deltas[result]
+            for name, results in self.cell.graph.products.items()
+            for index, result in enumerate(results)
+            if result in phase.deltas
+        }
+        return [(row.deltas.skip(offset), delta) for offset, delta in deltas.items()]
 
     def _carry_back(self, product: Product, deltas: Rows, rows: Int, step: Int) -> None:
         asm, matrix = self.asm, self.cell.transposed_matrix(product, self.asm.isa)
@@ -199,7 +243,7 @@ class _Backward:
                 deltas,
                 asm.args.hidden_weights if to_state else asm.args.second_weights,
                 self.carries.skip(self.carry_offsets["h" if to_state else product.name]),
-                accumulate=to_state,
+                accumulate=to_state and self.derivative.h_is_direct,
                 upcoming=records,
             ).emit(asm, rows, panels, step)
 
@@ -247,55 +291,3 @@ class _Row(NamedTuple):
     record: Array
     deltas: Array
     carries: Array
-
-
-class _BackStep:
-    """The `BackStep` that the derivatives see."""
-
-    def __init__(
-        self, kernel: _Backward, row: _Row, span: Span, dy: Array, d_attention: Vec | None
-    ) -> None:
-        self.cell, self._kernel, self._row, self._span = kernel.cell, kernel, row, span
-        self._dy, self._d_attention = dy, d_attention
-
-    def _carry(self, name: str) -> Array:
-        return self._row.carries.skip(self._kernel.carry_offsets[name])
-
-    def kept(self, field: str, gate: int = 0) -> Vec:
-        offset = self._kernel.record.offsets[field] + gate * self.cell.units
-        return self._span.load(self._row.record.skip(offset))
-
-    def d_output(self) -> Vec:
-        return self._span.load(self._dy) + self.carried("h")
-
-    def carried(self, name: str) -> Vec:
-        return self._span.load(self._carry(name))
-
-    def carry(self, name: str, value: Lanewise) -> None:
-        self._span.store(self._carry(name), value)
-
-    def unclipped(self, gate: int, d_z: Vec) -> Vec:
-        if self.cell.clip is None:
-            return d_z
-        return d_z.v.where(abs(self.kept("preactivations", gate)) > self.cell.clip, 0, d_z)
-
-    def delta(self, product: str, gate: int, value: Vec) -> None:
-        offset = self._kernel.deltas.offsets[product] + gate * self.cell.units
-        batch.store_operand(self._span, self._row.deltas.skip(offset), value, self._kernel.format)
-
-    def peephole(self, index: int) -> Vec:
-        return self._span.load(Array(self._kernel.asm.args.peephole).skip(index * self.cell.units))
-
-    def add_d_peephole(self, index: int, d_z: Vec, c: Vec) -> None:
-        total = self._carry("peephole").skip(index * self.cell.units)
-        self._span.store(total, d_z.v.fma(d_z, c, self._span.load(total)))
-
-    def attention(self) -> Vec | None:
-        if not self.cell.attention:
-            return None
-        offset = self._kernel.record.offsets["attention"]
-        return self._span.v.broadcast(self._row.record.address.at(offset, 4))
-
-    def add_d_attention(self, terms: Vec) -> None:
-        assert self._d_attention is not None
-        self._d_attention += self._d_attention.v.widened(terms)  # inactive lanes hold zeros

@@ -1,135 +1,107 @@
-"""A recurrent cell's shape: its matrix products, and what training keeps of each step."""
+"""A recurrent cell: each state's next value as an expression graph, for one unit of any layer.
 
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import NamedTuple
+Matrix products are nodes of that graph. The kernels multiply on the GEMM tile, and lower the
+element-wise rest.
+"""
 
-from jitgen.dtypes import F32, DType
-from jitgen.isa import Isa
-from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.matrix import Matrix, round_up, row_stride
-from jitgen.kernels.gemm.weight_gradient import sums_matrix
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Final
 
-# For the layouts that every training call asks for. Their callers must not change them.
-remembered = lru_cache(maxsize=256)
+from jitgen.dtypes import F32
+from jitgen.expr.graph import Node, ordered, substitute, variable
+from jitgen.expr.printing import describe
+from jitgen.expr.rewrite import fuse_multiply_adds
 
-_GATES = {"rnn": 1, "gru": 3, "lstm": 4}
-_FIELD_ALIGNMENT = 16  # elements; worth it only for a field of whole vectors
+# The products that a step can have, in order, and the parameter that each reads (PyTorch's names).
+PARAMETERS = {"input": "ih", "hidden": "hh", "candidate": "hh", "projection": "hr"}
 
-
-class Product(NamedTuple):
-    """Some rows of a weight parameter, times one operand."""
-
-    name: str  # "input", "hidden", "candidate" or "projection"
-    parameter: str  # "ih", "hh" or "hr", as in PyTorch's names
-    first: int
-    columns: int
-    depth: int
-
-    def gradient_sums(self, isa: Isa) -> Matrix:
-        return sums_matrix(self.depth, self.columns, isa)
+X = variable("x")
+H = variable("h")  # the first state, which is also the output
+ATTENTION = variable("attention")  # one value for all the units of a row and step
 
 
-class Fields(NamedTuple):
-    """The parts of one row of a workspace."""
-
-    offsets: Mapping[str, int]  # in elements
-    stride: int  # in bytes
+def state(index: int) -> Node:
+    """A state before the step."""
+    return variable(f"state[{index}]") if index else H
 
 
-class Cell(NamedTuple):
-    """Gates are in PyTorch's order: r, u, o for a GRU, and i, f, g, o for an LSTM."""
-
-    kind: str  # "rnn", "gru" or "lstm"
-    inputs: int
-    units: int
-    projection: int = 0
-    peephole: bool = False
-    linear_before_reset: bool = True
-    attention: str | None = None  # the convention: "onednn" or "dien"
-    nonlinearity: str = "tanh"
-    negative_slope: float = 0.0
-    clip: float | None = None
-    weights: DType = F32
-
-    @property
-    def name(self) -> str:
-        return "augru" if self.attention else self.kind
-
-    @property
-    def gates(self) -> int:
-        return _GATES[self.kind]
-
-    @property
-    def outputs(self) -> int:
-        return self.projection or self.units
-
-    @property
-    def resets_first(self) -> bool:
-        """Whether this is the GRU that multiplies `r * h` by a matrix."""
-        return self.kind == "gru" and not self.linear_before_reset
-
-    @property
-    @remembered
-    def products(self) -> tuple[Product, ...]:
-        """The input's product, and then those of a step in order."""
-        columns, units = self.gates * self.units, self.units
-        from_input = Product("input", "ih", 0, columns, self.inputs)
-        if self.resets_first:
-            candidate = Product("candidate", "hh", 2 * units, units, units)
-            return from_input, Product("hidden", "hh", 0, 2 * units, units), candidate
-        from_state = Product("hidden", "hh", 0, columns, self.outputs)
-        if self.projection:
-            return from_input, from_state, Product("projection", "hr", 0, self.projection, units)
-        return from_input, from_state
-
-    @property
-    def step_macs(self) -> int:
-        """The multiply-adds of one row and step."""
-        return sum(product.columns * product.depth for product in self.products)
-
-    def matrix(self, product: Product, isa: Isa) -> Matrix:
-        return Matrix(format_for(self.weights, isa), product.depth, product.columns)
-
-    def transposed_matrix(self, product: Product, isa: Isa) -> Matrix:
-        return Matrix(format_for(self.weights, isa), product.columns, product.depth)
-
-    @property
-    def keeps_preactivations(self) -> bool:
-        """Whether a gate's value alone does not give its slope."""
-        return self.clip is not None or (self.kind == "rnn" and self.nonlinearity == "relu")
-
-    @remembered
-    def record(self) -> Fields:
-        """What the forward pass keeps of one row and step, in float32."""
-        gates, units = self.gates * self.units, self.units
-        sizes = {product.name: product.depth for product in self.products}  # the operands
-        sizes |= {"attention": int(bool(self.attention)), "gates": gates}
-        sizes["preactivations"] = gates * self.keeps_preactivations
-        if self.kind == "lstm":
-            sizes |= {"c_prev": units, "tanh_c": units}
-        if self.kind == "gru":
-            sizes["grid"] = units * self.linear_before_reset
-        return Fields(*_lay_out(sizes, 4))
-
-    def deltas(self, isa: Isa) -> Fields:
-        """The gradients of each product's results, for one row and step.
-
-        They are stored as left operands, and each is followed by a zero to fill its last group.
-        """
-        format = format_for(self.weights, isa)
-        own = {"input", "projection"}
-        if self.kind == "gru" and self.linear_before_reset:
-            own.add("hidden")
-        sizes = {p.name: round_up(p.columns, format.group) for p in self.products if p.name in own}
-        offsets, stride = _lay_out(sizes, format.left.size)
-        shared = {p.name: offsets["input"] + p.first for p in self.products if p.name not in own}
-        return Fields(offsets | shared, stride)
+def diagonal(index: int) -> Node:
+    """A learned vector with one weight for each unit, such as a peephole."""
+    return variable(f"diagonal[{index}]")
 
 
-def _lay_out(sizes: dict[str, int], element_size: int) -> tuple[dict[str, int], int]:
-    offsets, end = {}, 0
-    for name, size in sizes.items():
-        offsets[name] = end = round_up(end, _FIELD_ALIGNMENT if size % _FIELD_ALIGNMENT == 0 else 4)
-        end += size
-    return offsets, row_stride(end * element_size)
+def product(name: str, gate: int, operand: Node) -> Node:
+    """A gate's rows of a weight matrix times all the units of `operand`, plus their bias."""
+    return Node("product", F32, (operand,), (name, gate))
+
+
+def wx(gate: int) -> Node:
+    return product("input", gate, X)
+
+
+def uh(gate: int) -> Node:
+    return product("hidden", gate, H)
+
+
+def is_product(node: Node) -> bool:
+    return node.op == "product"
+
+
+def gate_of(result: Node) -> int:
+    return int(result.attributes[1])
+
+
+class Cell:
+    """`next_states[i]` replaces `state(i)`. Cells with the same name and graph are equal.
+
+    A stream pickled by jitgen 0.1.0 makes a blank instance, by this module and name.
+    """
+
+    def __init__(
+        self, name: str, gates: int, next_states: Iterable[Node], diagonals: int = 0
+    ) -> None:
+        self.name: Final = name
+        self.gates: Final = gates
+        self.diagonals: Final = diagonals
+        self.next_states: Final = tuple(fuse_multiply_adds(next_states))
+        self.nodes: Final = ordered(self.next_states)
+        self.has_attention: Final = ATTENTION in self.nodes
+        self._repr = f"Cell{name, gates, self.next_states, diagonals}"
+
+    def __repr__(self) -> str:
+        return self._repr
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Cell) and self._repr == other._repr
+
+    def __hash__(self) -> int:
+        return hash(self._repr)
+
+    def __str__(self) -> str:
+        """The equations, one a line."""
+        names = {"input": "wx", "hidden": "uh"}
+        short = {
+            result: variable(f"{names[name]}[{gate_of(result)}]")
+            for name in names
+            for result in self.products.get(name, ())
+        }
+        roots = enumerate(substitute(self.next_states, short))
+        return describe({f"next {state(index).attributes[0]}": root for index, root in roots})
+
+    @cached_property
+    def products(self) -> dict[str, list[Node]]:
+        """The results that the cell reads of each product, by gate. The rest are not computed."""
+        results = sorted(filter(is_product, self.nodes), key=gate_of)
+        found = {name: [r for r in results if r.attributes[0] == name] for name in PARAMETERS}
+        return {name: results for name, results in found.items() if results}
+
+    @cached_property
+    def operands(self) -> dict[str, Node]:
+        return {name: results[0].args[0] for name, results in self.products.items()}
+
+    @cached_property
+    def skips_products(self) -> bool:
+        """Whether some gate leaves its rows of `weight_ih` or `weight_hh` unread."""
+        read = sum(len(self.products[name]) for name in self.products if name != "projection")
+        return read < 2 * self.gates

@@ -3,10 +3,10 @@
 for each chunk of steps:
     gather the chunk's inputs and multiply them all by the input weights
     for each step:
-        for each product of the cell: multiply, then apply the equations that follow it
+        for each phase of the cell: multiply, then emit the part of its graph that follows
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from jitgen.asm.arguments import layout, offset_of
@@ -14,12 +14,16 @@ from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, S8, DType
+from jitgen.expr.graph import Node
+from jitgen.expr.lower import LONG_CHAIN, Binding, Lowering
+from jitgen.expr.ops import OPS
 from jitgen.isa import Isa
 from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming
 from jitgen.kernels.rnn import batch
-from jitgen.kernels.rnn.cell import Cell, Product
-from jitgen.kernels.rnn.equations import Activation, Step, equations
+from jitgen.kernels.rnn.cell import ATTENTION, H, diagonal, state
+from jitgen.kernels.rnn.config import CellConfig, Product
+from jitgen.kernels.rnn.phases import ForwardPhase, derivative, forward_phases
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
 from jitgen.simd.loops import Array, Span, spans
 from jitgen.simd.vectors import Vec, Vectors
@@ -28,7 +32,7 @@ _PREFETCH_STEPS = 2
 
 
 class ForwardConfig(NamedTuple):
-    cell: Cell
+    cell: CellConfig
     source: DType = F32  # of x; an integer type holds quantised values
     target: DType = F32  # of y
     activations: DType | None = None  # u8 or s8, with int8 weights
@@ -39,13 +43,18 @@ class ForwardConfig(NamedTuple):
     unpadded: bool = False  # x, y and attention; see `Batch`
 
 
-class ProductEntry(NamedTuple):
-    """The argument `weights` points to one of these for each product."""
+class CellEntry(NamedTuple):
+    """The argument `weights` points to one of these, followed by an entry for each product."""
 
+    diagonals: int
+    scale: float = 1.0  # the output's quantisation
+    shift: float = 0.0
+
+
+class ProductEntry(NamedTuple):
     weights: int
     bias: int
     column_scales: int = 0
-    peephole: int = 0
     scale: float = 1.0  # the operand's quantisation
     shift: float = 0.0
 
@@ -58,7 +67,7 @@ class ForwardArguments(NamedTuple):
     y_step: int
     y_row: int
     h: int  # states are float32 rows in the order of `row_table`, updated in place
-    c: int
+    c: int  # see `CellConfig.state_widths`
     scratch: int
     weights: int
     row_table: int
@@ -78,7 +87,7 @@ class ForwardArguments(NamedTuple):
     member: int = 0
 
 
-def scratch_bytes(cell: Cell, isa: Isa, rows: int, chunk_slots: int, members: int) -> int:
+def scratch_bytes(cell: CellConfig, isa: Isa, rows: int, chunk_slots: int, members: int) -> int:
     """The team's board, and then each product's operands and results."""
     total = members * BOARD_BYTES_PER_MEMBER
     for product in cell.products:
@@ -91,6 +100,8 @@ def scratch_bytes(cell: Cell, isa: Isa, rows: int, chunk_slots: int, members: in
 def generate(config: ForwardConfig, isa: Isa) -> Kernel:
     name = f"{config.cell.name}_forward_{config.cell.weights}"
     asm = Assembler(name, isa, ForwardArguments, flush_subnormals=True)
+    for equation in str(config.cell.graph).splitlines():
+        asm.comment(equation)
     _Forward(asm, config).emit()
     return asm.finish()
 
@@ -99,7 +110,8 @@ class _Forward:
     def __init__(self, asm: Assembler, config: ForwardConfig) -> None:
         self.asm, self.config, self.cell = asm, config, config.cell
         self.v, self.format = Vectors(asm), format_for(self.cell.weights, asm.isa)
-        self.batch, self.record = batch.Batch(asm, config.unpadded), self.cell.record()
+        self.batch = batch.Batch(asm, config.unpadded)
+        self.products = {product.name: product for product in self.cell.products}
         self.team = Team(asm, asm.args.scratch if config.team else None)
         self.operands: dict[str, Rows] = {}
         self.sums: dict[str, Rows] = {}
@@ -113,7 +125,6 @@ class _Forward:
 
     def emit(self) -> None:
         asm = self.asm
-        from_input, *recurrent = self.cell.products
         step, active = asm.args.first_step, asm.args.rows
         with asm.loop("chunks") as chunks:
             self.batch.shrink(active, step)
@@ -121,16 +132,18 @@ class _Forward:
             chunks.exit_if(active == 0)
             chunk_end, slots = self._measure_chunk(step, active)
             for _ in self.team.split(1):
-                with asm.when(step == asm.args["first_step"], "resumed"):
-                    self._load_states()
+                if "hidden" in self.products:
+                    with asm.when(step == asm.args["first_step"], "resumed"):
+                        self._load_states()
                 self._gather_inputs(step, chunk_end, active)
-            self._multiply(from_input, slots, step)
+            self._multiply(self.products["input"], slots, step)
             slot = asm.integer(0)
             for now in asm.range(step, chunk_end, name="steps"):
                 self.batch.shrink(active, now)
-                for product, equation in zip(recurrent, equations(self.cell), strict=True):
-                    self._multiply(product, active, now)
-                    self._apply(equation, product, active, now, slot)
+                for index, phase in enumerate(forward_phases(self.cell.graph)):
+                    if phase.product:
+                        self._multiply(self.products[phase.product], active, now)
+                    self._apply(phase, active, now, slot, first=index == 0)
                 slot += active
             step.set(chunk_end)
 
@@ -150,9 +163,9 @@ class _Forward:
     def _load_states(self) -> None:
         self.asm.comment("the initial state, as the first product's operand")
         for rank in self.asm.range(0, self.asm.args["rows"], name="states"):
-            h, left = self.state_row("h", rank), self.operands["hidden"].row(rank)
+            h, left = self._states(rank)[0], self.operands["hidden"].row(rank)
             for span in spans(self.v, self.cell.outputs):
-                self.store_operand(span, "hidden", left, span.load(h))
+                self._store_operand(span, "hidden", left, span.load(h))
             for product in self.cell.products[1:]:
                 left = self.operands[product.name].row(rank)
                 batch.end_operand(self.asm, left, product.depth, self.format)
@@ -170,7 +183,7 @@ class _Forward:
                 for span in spans(self.v, self.cell.inputs, interleave=2):
                     span.prefetch(upcoming)
                     value = span.load(x)
-                    self.store_operand(span, "input", left, value, quantised=not source.is_float)
+                    self._store_operand(span, "input", left, value, quantised=not source.is_float)
                 batch.end_operand(asm, left, self.cell.inputs, self.format)
                 left.address.__iadd__(self.operands["input"].stride)
 
@@ -179,12 +192,12 @@ class _Forward:
         asm.comment(f"the {product.name} product")
         for panels in self.team.split(matrix.panels):
             weights, bias, scales = (
-                asm.integer(self.entry(product.name, field))
+                asm.integer(self._entry(product.name, field))
                 for field in ("weights", "bias", "column_scales")
             )
             records = None
             if config.training and product.name == "hidden" and not config.team:
-                records = Upcoming(self._records(step).address, self.record.stride)
+                records = Upcoming(*self._records(step)[:2])
             multiplication = Multiplication(
                 matrix,
                 self.operands[product.name],
@@ -199,26 +212,77 @@ class _Forward:
             else:
                 multiplication.emit_unpacked(asm, rows, panels)
 
-    def _apply(
-        self, equation: Callable[[Step], None], product: Product, rows: Int, step: Int, slot: Int
-    ) -> None:
-        self.asm.comment(f"the gates after the {product.name} product")
-        units = self.cell.projection if product.name == "projection" else self.cell.units
-        interleave = batch.interleaving(self.v, max(1, self.cell.gates - 1))
+    def _apply(self, phase: ForwardPhase, rows: Int, step: Int, slot: Int, *, first: bool) -> None:
+        self.asm.comment(f"the gates after the {phase.product or 'input'} product")
+        costly = sum(node.op in OPS and OPS[node.op].cost >= LONG_CHAIN for node in phase.nodes)
+        interleave = batch.interleaving(self.v, costly // 2 + 1)  # about half can overlap
         for share in self.team.split(rows):
             for rank in self.asm.range(*share, name="gate_rows"):
                 row = self._row(rank, step, slot)
-                if self.config.training and product.name == "hidden":
-                    self._keep_inputs(row, self.operands["input"].row(slot + rank))
-                for span in spans(self.v, units, interleave=interleave):
-                    equation(_Step(self, row, span))
+                if first and row.record is not None:
+                    self._record_inputs(row, row.record, self.operands["input"].row(slot + rank))
+                recorded = {} if row.record is None else self._recorded(phase, row.record)
+                width = self.cell.result_width(phase.product)
+                for span in spans(self.v, width, interleave=interleave):
+                    self._emit_phase(phase, span, row, recorded)
 
-    def _keep_inputs(self, row: "_Row", x: Array) -> None:
+    def _emit_phase(
+        self, phase: ForwardPhase, span: Span, row: "_Row", recorded: dict[Node, Array]
+    ) -> None:
+        stores = {node: partial(span.store, place) for node, place in recorded.items()}
+        lowering = Lowering(span.v, self._loads(span, row), stores)
+        lowering.overlap(phase.roots)
+        # All are computed before any is stored, because the states change in place.
+        values = {node: lowering.value(node) for node in [*phase.roots, *recorded]}
+        for name, node in phase.operands.items():
+            self._store_operand(span, name, row.operands[name], values[node])
+        for index, node in phase.states.items():
+            span.store(row.states[index], values[node])
+        if 0 in phase.states:
+            self._output(span, row, values[phase.states[0]])
+
+    def _loads(self, span: Span, row: "_Row") -> dict[Node, Binding]:
+        def result(name: str, sums: Array) -> Vec:
+            if name == "input":  # made a while ago, so the next row's may have left the cache
+                span.prefetch(sums.skip(self.sums[name].stride // 4))
+            return span.load(sums)
+
+        places = {state(index): place for index, place in enumerate(row.states)}
+        places |= {diagonal(index): place for index, place in enumerate(row.diagonals)}
+        loads: dict[Node, Binding] = {node: partial(span.load, places[node]) for node in places}
+        for name, results in self.cell.graph.products.items():
+            for index, node in enumerate(results):
+                loads[node] = partial(result, name, row.sums[name].skip(index * self.cell.units))
+        if row.attention is not None:
+            loads[ATTENTION] = partial(span.v.broadcast, row.attention.address.at())
+        return loads
+
+    def _output(self, span: Span, row: "_Row", h: Vec) -> None:
+        if "hidden" in row.operands:
+            self._store_operand(span, "hidden", row.operands["hidden"], h)
+        span.prefetch(row.upcoming_y, write=True)
+        if self.config.add_to_output:
+            h = h + span.load(row.y)
+        span.store(row.y, h if row.y.dtype.is_float else self._scaled(h, None))
+
+    def _recorded(self, phase: ForwardPhase, record: Array) -> dict[Node, Array]:
+        """The values that a phase stores for the backward pass, and their places."""
+        cell, offsets = self.cell, self.cell.record().offsets
+        places = {node: offsets[name] for name, node in phase.operands.items()}
+        if 0 in phase.states and "hidden" in self.products:
+            places[H] = offsets["hidden"]
+        for index, node in enumerate(derivative(cell.graph).recorded):
+            if phase == next(each for each in forward_phases(cell.graph) if node in each.nodes):
+                places[node] = offsets["values"] + index * cell.units
+        return {node: record.skip(offset) for node, offset in places.items()}
+
+    def _record_inputs(self, row: "_Row", record: Array, x: Array) -> None:
+        offsets = self.cell.record().offsets
         for span in spans(self.v, self.cell.inputs, interleave=2):
-            self.keep(span, row.record, "input", span.load(x))
+            span.store(record.skip(offsets["input"]), span.load(x))
         if row.attention is not None:
             one = Span(self.v.fitting(1), 0)
-            self.keep(one, row.record, "attention", one.load(row.attention))
+            one.store(record.skip(offsets["attention"]), one.load(row.attention))
 
     def _row(self, rank: Int, step: Int, slot: Int) -> "_Row":
         cell, place = self.cell, self.batch.place(rank, step)
@@ -228,38 +292,44 @@ class _Forward:
             sums={"input": self.sums["input"].row(slot + rank)}
             | {name: self.sums[name].row(rank) for name in recurrent},
             operands={name: self.operands[name].row(rank) for name in recurrent},
-            states={name: self.state_row(name, rank) for name in "hc"[: 1 + (cell.kind == "lstm")]},
+            states=self._states(rank),
             y=y,
             upcoming_y=place.ahead("y", y, 1),
             attention=place.array("attention") if cell.attention else None,
-            peephole=Array(Int(self.asm, self.entry("hidden", "peephole")))
-            if cell.peephole
-            else None,
+            diagonals=self._diagonals(),
             record=self._records(step).row(rank) if self.config.training else None,
         )
 
-    def entry(self, product: str, field: str) -> Memory:
-        index = [known.name for known in self.cell.products].index(product)
-        offset = index * layout(ProductEntry).size + offset_of(ProductEntry, field)
-        return self.asm.args.weights.at(offset)
+    def _states(self, rank: Int) -> list[Array]:
+        h, *others = (
+            Array(rank * (4 * width) + self.asm.args[name])
+            for name, width in zip("hc", self.cell.state_widths)
+        )
+        return [h, *(others[0].skip(i * self.cell.units) for i in range(self.cell.states - 1))]
 
-    def state_row(self, name: str, rank: Int) -> Array:
-        width = self.cell.outputs if name == "h" else self.cell.units
-        return Array(rank * (4 * width) + self.asm.args[name])
+    def _diagonals(self) -> list[Array]:
+        if not self.cell.graph.diagonals:
+            return []
+        first = Array(Int(self.asm, self._entry(None, "diagonals")))
+        return [first.skip(i * self.cell.units) for i in range(self.cell.graph.diagonals)]
+
+    def _entry(self, product: str | None, field: str) -> Memory:
+        """A field of a product's entry, or of the cell's."""
+        if product is None:
+            return self.asm.args.weights.at(offset_of(CellEntry, field))
+        start = layout(CellEntry).size + [*self.products].index(product) * layout(ProductEntry).size
+        return self.asm.args.weights.at(start + offset_of(ProductEntry, field))
 
     def _records(self, step: Int) -> Rows:
-        return Rows(self.asm.args.records, self.record.stride).after(self.batch.first_slot(step))
+        records = Rows(self.asm.args.records, self.cell.record().stride)
+        return records.after(self.batch.first_slot(step))
 
-    def keep(self, span: Span, record: Array | None, field: str, value: Vec, gate: int = 0) -> None:
-        if record is not None:
-            span.store(record.skip(self.record.offsets[field] + gate * self.cell.units), value)
-
-    def scaled(self, value: Vec, product: str) -> Vec:
-        """The value on the scale of a product's operand. Unfused, so that all ISAs round alike."""
-        scale, shift = (value.v.broadcast(self.entry(product, f)) for f in ("scale", "shift"))
+    def _scaled(self, value: Vec, product: str | None) -> Vec:
+        """The value on an operand's or the output's scale. Unfused, so all ISAs round alike."""
+        scale, shift = (value.v.broadcast(self._entry(product, f)) for f in ("scale", "shift"))
         return value * scale + shift
 
-    def store_operand(
+    def _store_operand(
         self, span: Span, product: str, left: Array, value: Vec, *, quantised: bool = False
     ) -> None:
         activations, v = self.config.activations, span.v
@@ -267,7 +337,7 @@ class _Forward:
             batch.store_operand(span, left, value, self.format)
             return
         if not quantised:
-            value = v.where(v.is_nan(value), 0, v.round(self.scaled(value, product)))
+            value = v.where(v.is_nan(value), 0, v.round(self._scaled(value, product)))
             value = v.clamp(value, *activations.limits)
         span.store(left, value + 128 if activations == S8 else value)  # the GEMM takes u8
 
@@ -275,69 +345,9 @@ class _Forward:
 class _Row(NamedTuple):
     sums: dict[str, Array]
     operands: dict[str, Array]
-    states: dict[str, Array]
+    states: list[Array]
     y: Array
     upcoming_y: Array
     attention: Array | None
-    peephole: Array | None
+    diagonals: list[Array]
     record: Array | None
-
-
-class _Step:
-    """The `Step` that the equations see."""
-
-    def __init__(self, kernel: _Forward, row: _Row, span: Span) -> None:
-        self.cell, self._kernel, self._row, self._span = kernel.cell, kernel, row, span
-
-    def sums(self, product: str, gate: int = 0) -> Vec:
-        sums = self._row.sums[product].skip(gate * self.cell.units)
-        if product == "input":  # made a while ago, so the next row's may have left the cache
-            self._span.prefetch(sums.skip(self._kernel.sums[product].stride // 4))
-        return self._span.load(sums)
-
-    def state(self, name: str) -> Vec:
-        return self._span.load(self._row.states[name])
-
-    def peephole(self, index: int) -> Vec:
-        assert self._row.peephole is not None
-        return self._span.load(self._row.peephole.skip(index * self.cell.units))
-
-    def attention(self) -> Vec:
-        assert self._row.attention is not None
-        return self._span.v.broadcast(self._row.attention.address.at())
-
-    def activate(self, gate: int, z: Vec, activation: Activation) -> Vec:
-        if self.cell.keeps_preactivations:
-            self.keep("preactivations", z, gate)
-        if self.cell.clip is not None:
-            z = z.v.clamp(z, -self.cell.clip, self.cell.clip)
-        value = activation(z)
-        self.keep("gates", value, gate)
-        return value
-
-    def keep(self, field: str, value: Vec, gate: int = 0) -> None:
-        self._kernel.keep(self._span, self._row.record, field, value, gate)
-
-    def hand_on(self, gate: int, value: Vec) -> None:
-        self._span.store(self._row.sums["hidden"].skip(gate * self.cell.units), value)
-
-    def feed(self, product: str, value: Vec) -> None:
-        self._kernel.store_operand(self._span, product, self._row.operands[product], value)
-        self.keep(product, value)
-
-    def set_cell_state(self, c: Vec) -> None:
-        self._span.store(self._row.states["c"], c)
-
-    def output(self, h: Vec) -> None:
-        kernel, span, row = self._kernel, self._span, self._row
-        kernel.store_operand(span, "hidden", row.operands["hidden"], h)
-        if row.record is not None:
-            self.keep("hidden", self.state("h"))
-        span.store(row.states["h"], h)
-        span.prefetch(row.upcoming_y, write=True)
-        if kernel.config.add_to_output:
-            h = h + span.load(row.y)
-        span.store(row.y, h if row.y.dtype.is_float else kernel.scaled(h, "hidden"))
-
-    def together(self, *chains: Callable[[], Vec]) -> list[Vec]:
-        return [chain() for chain in self._kernel.asm.interleaved(chains)]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.dtypes import F32, DType
 from jitgen.isa import Isa
-from jitgen.kernels.rnn.gru_gradients import blend_gradients, reset_gradients
 from jitgen.simd.loops import Array, Span, spans
 from jitgen.simd.vectors import Vec, Vectors
 
@@ -80,13 +79,16 @@ def _differentiate(span: Span, row: _Row, hidden: int, attention: Vec | None) ->
     asm = span.v.asm
     u, r, o = (span.load(row.gates.skip(gate * hidden)) for gate in range(GATES))
     dh = span.load(row.d_layer) + span.load(row.d_iter)
-    asm.comment("through h = u h_prev + (1 - u) o")
-    blend = blend_gradients(dh, u, o, span.load(row.h_prev), attention)
+    asm.comment("through h = keep h_prev + (1 - keep) o, where keep = (1 - attention) u")
+    d_keep = dh * (span.load(row.h_prev) - o)
+    keep, d_u = (u, d_keep) if attention is None else (x * (1 - attention) for x in (u, d_keep))
+    dz_u = d_u * (u * (1 - u))
+    dz_o = dh * (1 - keep) * o.v.fma(o, o, 1, negate=True)
     asm.comment("through r * grid")
-    dz_r, d_grid = reset_gradients(blend.z_o, r, span.load(row.grid))
+    dz_r, d_grid = dz_o * span.load(row.grid) * (r * (1 - r)), dz_o * r
     asm.comment("store d_h_prev, then each gate of d_gates and d_cell")
-    span.store(row.d_h_prev, blend.h_prev)
-    for gate, pair in enumerate([(blend.z_u, blend.z_u), (dz_r, dz_r), (blend.z_o, d_grid)]):
+    span.store(row.d_h_prev, dh * keep)
+    for gate, pair in enumerate([(dz_u, dz_u), (dz_r, dz_r), (dz_o, d_grid)]):
         span.store(row.d_gates.skip(gate * hidden), pair[0])
         span.store(row.d_cell.skip(gate * hidden), pair[1])
-    return blend.attention
+    return None if attention is None else -(d_keep * u)

@@ -20,7 +20,7 @@ Config = TypeVar("Config")
 Generator = Callable[[Config, Isa], Kernel]
 
 # The classes, other than Python's own, whose repr is complete and the same in every process.
-_DESCRIBED_BY_REPR = {"jitgen.isa.Isa", "jitgen.expr.graph.Node"}
+_DESCRIBED_BY_REPR = {"jitgen.isa.Isa", "jitgen.expr.graph.Node", "jitgen.kernels.rnn.cell.Cell"}
 
 
 class _NotStorableError(Exception):

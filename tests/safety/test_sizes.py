@@ -9,8 +9,8 @@ import jitgen
 from jitgen.dtypes import BF16, F32
 from jitgen.isa import isa_named
 from jitgen.kernels.gemm import weight_gradient
-from jitgen.kernels.rnn import backward, forward
-from jitgen.kernels.rnn.cell import Cell
+from jitgen.kernels.rnn import backward, cells, forward
+from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.ops.rnn.spec import MAX_WIDTH
 from tests.safety.calls import OPERATORS, arrays_in, assert_same, multiply_add, values
 
@@ -95,7 +95,8 @@ def test_element_wise_results_past_two_gigabytes():
 @pytest.mark.parametrize(("level", "weights"), [("avx2", F32), ("avx512_bf16", BF16)])
 def test_the_widest_cells_fit_their_displacements(level, weights):
     """The suite decodes every instruction that is generated, and checks its operands."""
-    cell = Cell("lstm", 2 * MAX_WIDTH, MAX_WIDTH, MAX_WIDTH, peephole=True, weights=weights)
+    lstm = cells.lstm(projected=True, peephole=True)
+    cell = CellConfig(lstm, 2 * MAX_WIDTH, MAX_WIDTH, MAX_WIDTH, weights)
     isa = isa_named(level)
     assert forward.generate(forward.ForwardConfig(cell, training=True, team=True), isa).program.code
     assert backward.generate(backward.BackwardConfig(cell, team=True), isa).program.code

@@ -23,16 +23,6 @@ def relu(x: Vec, slope: float = 0.0) -> Vec:
     return x.v.where(x < 0, x * slope, x) if slope else x.v.maximum(0, x)
 
 
-def tanh_slope(y: Vec) -> Vec:
-    """The derivative of tanh, from its value."""
-    return y.v.fma(y, y, 1, negate=True)
-
-
-def sigmoid_slope(y: Vec) -> Vec:
-    """The derivative of the logistic function, from its value."""
-    return y * (1 - y)
-
-
 def _scaled_tanh(x: Vec, scale: float) -> Vec:
     """`scale * tanh(scale * x)`. A power of two folds into the coefficients exactly."""
     v = x.v

@@ -9,7 +9,7 @@ import numpy as np
 from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.rnn import backward
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
-from jitgen.kernels.rnn.cell import Cell
+from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.machine import arrays, cache, dispatch, threads
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
@@ -20,7 +20,7 @@ from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
 from jitgen.runtime.ops.rnn.schedule import MOST_PARTIALS, Schedule, backward_schedule, waves
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
 from jitgen.runtime.ops.rnn.sweep import Crew, sequence_arguments
-from jitgen.runtime.ops.rnn.weights import Weights
+from jitgen.runtime.ops.rnn.weights import Weights, rows_of
 
 _THREADED_TOTAL_BYTES = 2**18
 
@@ -33,7 +33,7 @@ def by_direction(spec: Spec, sequence: Array) -> list[Array]:
     return [sequence[..., :width], sequence[..., width:]]
 
 
-class _Sweep(NamedTuple):
+class _BackwardSweep(NamedTuple):
     layer: int
     direction: int
     records: int
@@ -43,7 +43,7 @@ class _Sweep(NamedTuple):
     d_attention: Array | None
 
 
-class _Plan(NamedTuple):
+class _BackwardPlan(NamedTuple):
     function: Function
     schedule: Schedule
     scratch_bytes: int  # of one group
@@ -56,11 +56,11 @@ class _Plan(NamedTuple):
 
 @cache.planned
 def _plan(
-    cell: Cell, target: Target, steps: int, rows: int, unpadded: bool, thread_count: int
-) -> _Plan:
+    cell: CellConfig, target: Target, steps: int, rows: int, unpadded: bool, thread_count: int
+) -> _BackwardPlan:
     schedule = backward_schedule(cell, target.isa, steps, rows, thread_count)
     longest = backward_schedule(cell, target.isa, ENDLESS, rows, thread_count)
-    return _Plan(
+    return _BackwardPlan(
         cache.load(
             backward.generate,
             BackwardConfig(cell, max(schedule.members, longest.members) > 1, unpadded),
@@ -97,7 +97,7 @@ class Backprop:
             width = spec.cell_of(layer).inputs * (spec.directions if separate else 1)
             below = arrays.aligned_empty(order.sequence_shape(width), "f4") if layer else dx
             for direction, d_output in enumerate(by_direction(spec, dy)):
-                sweep = _Sweep(
+                sweep = _BackwardSweep(
                     layer,
                     direction,
                     records[layer * spec.directions + direction],
@@ -114,7 +114,7 @@ class Backprop:
             if below is not None:
                 dy = below
 
-    def _sweep(self, sweep: _Sweep) -> None:
+    def _sweep(self, sweep: _BackwardSweep) -> None:
         cell, order = self._spec.cell_of(sweep.layer), self._order
         plan = _plan(cell, self._target, order.steps, order.rows, order.unpadded, threads.usable())
         carries = arrays.aligned_empty((order.rows, plan.carry_length), np.float32)
@@ -136,19 +136,25 @@ class Backprop:
         arrays.return_scratch(sums)
         for name, d_state in d_states.items():
             d_state[...] = carried(name, d_state.shape[-1])
-        if cell.peephole:
-            d_peephole = self._params["weight_ch" + suffix(sweep.layer, sweep.direction)]
-            reduce.sum(carried("peephole", len(d_peephole)), axis=0, out=d_peephole)
+        if cell.graph.diagonals:
+            d_diagonals = self._params["weight_ch" + suffix(sweep.layer, sweep.direction)]
+            reduce.sum(carried("diagonals", len(d_diagonals)), axis=0, out=d_diagonals)
 
     def _time_loop(
-        self, plan: _Plan, sweep: _Sweep, groups: list[range], carries: Array, sums: int
+        self,
+        plan: _BackwardPlan,
+        sweep: _BackwardSweep,
+        groups: list[range],
+        carries: Array,
+        sums: int,
     ) -> None:
         order, schedule, (layer, direction) = self._order, plan.schedule, sweep[:2]
         products = self._spec.cell_of(layer).products[sweep.dx is None :]
         packed = {
-            p.name: self._weights.transposed(self._target, layer, direction, p) for p in products
+            p.name: address(self._weights.transposed(self._target, layer, direction, p))
+            for p in products
         }
-        peephole = self._weights.peephole(layer, direction)
+        diagonals = self._weights.diagonals(layer, direction)
 
         def arguments(group: int, first_step: int, scratch: int) -> BackwardArguments:
             rows = groups[group]
@@ -161,10 +167,10 @@ class Backprop:
                 slot_table=address(self._slot_table),
                 sums=sums + group % MOST_PARTIALS * plan.sums_offsets[-1],
                 add_to_dx=sweep.add_to_dx,
-                input_weights=address(packed[products[0].name]),
-                hidden_weights=address(packed["hidden"]),
-                second_weights=address(packed[products[-1].name]),
-                peephole=0 if peephole is None else address(peephole),
+                input_weights=packed.get("input", 0),
+                hidden_weights=packed.get("hidden", 0),
+                second_weights=packed.get("candidate") or packed.get("projection", 0),
+                diagonals=0 if diagonals is None else address(diagonals),
                 row_table=order.entry(rows.start),
                 rows=len(rows),
                 steps=order.steps,
@@ -185,18 +191,21 @@ class Backprop:
                 crew.run([arguments(group, step, start) for group, start in zip(wave, crew.starts)])
         crew.release()
 
-    def _total(self, plan: _Plan, sweep: _Sweep, sums: int, partials: int) -> None:
+    def _total(self, plan: _BackwardPlan, sweep: _BackwardSweep, sums: int, partials: int) -> None:
         cell, ending = self._spec.cell_of(sweep.layer), suffix(sweep.layer, sweep.direction)
         partial_bytes = plan.sums_offsets[-1]
         parts = threads.usable() if partials * partial_bytes >= _THREADED_TOTAL_BYTES else 1
         for product, offset, (function, panels) in zip(
             cell.products, plan.sums_offsets, plan.totals
         ):
-            d_weight = self._params[f"weight_{product.parameter}{ending}"][product.first :]
-            d_bias = self._params.get(f"bias_{product.parameter}{ending}")
-            d_bias = (
-                arrays.empty(product.columns, "f4") if d_bias is None else d_bias[product.first :]
-            )
+            whole_weight = self._params[f"weight_{product.parameter}{ending}"]
+            whole_bias = self._params.get(f"bias_{product.parameter}{ending}")
+            if whole_bias is None:
+                whole_bias = arrays.empty(len(whole_weight), "f4")
+            d_weight, d_bias = rows_of(whole_weight, product), rows_of(whole_bias, product)
             shared = sums + offset, partials, partial_bytes, address(d_weight), address(d_bias)
             bounds = [panels * part // parts for part in range(parts + 1)]
             threads.run(function, [function.pack(*shared, *share) for share in pairwise(bounds)])
+            if len(product.runs) > 1:  # those were copies
+                rows = np.concatenate([np.arange(run.start, run.stop) for run in product.runs])
+                whole_weight[rows], whole_bias[rows] = d_weight, d_bias

@@ -77,7 +77,7 @@ def forward(
     if plain_out is not None and y is not plain_out:
         plain_out[...] = y
     state_type = NUMPY_TYPES[target if target.is_float and not exact_states else F32]
-    h_n = layout.caller_states([order.unsort(state) for state in states], state_type)
+    h_n = layout.caller_states(spec, [order.unsort(state) for state in states], state_type)
     return y if out is None else out, h_n
 
 
@@ -107,6 +107,9 @@ def backward(
     d_attention = np.zeros(layout.shape(), np.float32) if spec.cell.attention else None
     shapes = spec.parameter_shapes()
     params = {name: arrays.empty(shape, np.float32) for name, shape in shapes.items()}
+    if not order.slots or spec.cell.graph.skips_products:
+        for gradient in params.values():
+            gradient.fill(0)
     if order.slots:
         backprop.Backprop(weights, order, d_states, params).run(
             _record_addresses(spec, workspace, order),
@@ -114,10 +117,7 @@ def backward(
             None if dx is None else layout.time_major(dx),
             None if d_attention is None else layout.time_major(d_attention),
         )
-    else:
-        for gradient in params.values():
-            gradient.fill(0)
-    d_hx = layout.caller_states([order.unsort(state) for state in d_states], NUMPY_TYPES[F32])
+    d_hx = layout.caller_states(spec, [order.unsort(state) for state in d_states], NUMPY_TYPES[F32])
     return Gradients(dx, d_hx, d_attention, params)
 
 

@@ -44,8 +44,10 @@ class Layout(NamedTuple):
         sweeps = spec.layers * spec.directions
         return (sweeps, self.rows, width) if self.batched else (sweeps, width)
 
-    def caller_states(self, states: Sequence[Array], dtype: np.dtype[Any]) -> Any:
-        """`h`, or `(h, c)`."""
+    def caller_states(self, spec: Spec, states: Sequence[Array], dtype: np.dtype[Any]) -> Any:
+        """From the kernels' arrays: `h`, or a tuple of all the states."""
+        if (others := spec.cell.states - 1) > 1:
+            states = [states[0], *(part.copy() for part in np.split(states[1], others, axis=-1))]
         shaped = [(s if self.batched else s[:, 0]).astype(dtype, copy=False) for s in states]
         return tuple(shaped) if len(shaped) > 1 else shaped[0]
 
@@ -110,32 +112,39 @@ def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 def fresh_states(
     name: str, spec: Spec, layout: Layout, given: States, scales: Mapping[str, Array] | None = None
 ) -> list[Array]:
-    """New float32 arrays `(layers * directions, rows, width)`. None stands for zeros.
+    """The kernels' float32 arrays `(layers * directions, rows, width)`. None stands for zeros.
 
     With an int8 layer's parameters as `scales`, an h of its activations' type is read as quantised.
     """
-    widths = spec.state_widths
-    parts: Sequence[Any] = (given,) * len(widths)
-    if len(widths) == 2 and given is not None:
-        if not isinstance(given, tuple | list) or len(given) != 2:
-            raise TypeError(f"{name} of an LSTM must be a pair (h, c); got {type(given).__name__}")
+    cell, count = spec.cell, spec.cell.states
+    parts: Sequence[Any] = (given,) * count
+    if count > 1 and given is not None:
+        if not isinstance(given, tuple | list) or len(given) != count:
+            raise TypeError(_not_the_states(name, spec, given))
         parts = given
-    states = []
-    for index, (part, width) in enumerate(zip(parts, widths, strict=True)):
-        state = arrays.empty((spec.layers * spec.directions, layout.rows, width), np.float32)
+    sweeps = spec.layers * spec.directions
+    states = [arrays.empty((sweeps, layout.rows, width), np.float32) for width in cell.state_widths]
+    places = states if count <= 2 else [states[0], *np.split(states[1], count - 1, axis=-1)]
+    for index, (part, place) in enumerate(zip(parts, places, strict=True)):
         if part is None:
-            state.fill(0)
+            place.fill(0)
         else:
-            label = f"{name}[{index}]" if len(widths) == 2 else name
-            values = shaped(label, part, layout.state_shape(spec, width))
-            state[...] = values.reshape(state.shape)
+            label = f"{name}[{index}]" if count > 1 else name
+            values = shaped(label, part, layout.state_shape(spec, place.shape[-1]))
+            place[...] = values.reshape(place.shape)
             coded = spec.activations and values.dtype == NUMPY_TYPES[spec.activations]
             if coded and scales and index == 0:
-                for sweep, h in enumerate(state):
+                for sweep, h in enumerate(place):
                     scale, shift = scales[f"hidden_quantization_l{sweep // spec.directions}"]
                     h[...] = (h - shift) / scale
-        states.append(state)
     return states
+
+
+def _not_the_states(name: str, spec: Spec, given: object) -> str:
+    got = type(given).__name__ + (f" of {len(given)}" if isinstance(given, tuple | list) else "")
+    if spec.cell.name == "lstm" and spec.cell.states == 2:
+        return f"{name} of an LSTM must be a pair (h, c); got {got}"
+    return f"{name} of {spec.cell.name} must be a tuple of {spec.cell.states} states; got {got}"
 
 
 def checked_lengths(layout: Layout, lengths: ArrayLike | None) -> Array | None:

@@ -183,15 +183,7 @@ class _Layer:
         return self._shortcuts.weights.spec
 
     def _arguments(self) -> dict[str, Any]:
-        spec, cell = self._spec, self._spec.cell
-        own = {
-            "nonlinearity": cell.nonlinearity,
-            "negative_slope": cell.negative_slope,
-            "proj_size": cell.projection,
-            "peephole": cell.peephole,
-            "linear_before_reset": cell.linear_before_reset,
-            "convention": cell.attention,
-        }
+        spec, cell, own = self._spec, self._spec.cell, dict(self._spec.cell_options)
         return {
             "input_size": cell.inputs,
             "hidden_size": cell.units,
@@ -202,7 +194,7 @@ class _Layer:
             "reverse": spec.reverse,
             "merge": spec.merge,
             "mix_directions": spec.mix_directions,
-            "clip": cell.clip,
+            "clip": own["clip"],
             "dtype": cell.weights.numpy_name,
         } | {name: own[name] for name in self._OWN_OPTIONS}
 

@@ -59,7 +59,9 @@ def vjp(
     pullback = Pullback(weights, layout, lengths)
     if recompute:
         outputs = core.forward(weights, x, hx, lengths, attention)
-        states = layout.caller_states(inputs.fresh_states("hx", spec, layout, hx), np.dtype("f4"))
+        states = layout.caller_states(
+            spec, inputs.fresh_states("hx", spec, layout, hx), np.dtype("f4")
+        )
         scores = None if attention is None else np.array(attention)
         pullback._replay = x.copy(), states, scores
         return outputs, pullback

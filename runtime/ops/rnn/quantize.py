@@ -100,13 +100,15 @@ def observed_ranges(
     running = np.broadcast_to(running, sources[0].shape[:2])
     if not running.any() or not np.isfinite(sources[0][running]).all():
         raise ValueError("calibration_input must have at least one step, and be finite")
+    time_major = inputs.Layout(layout.steps, layout.rows, batched=True, batch_first=False)
     ranges = dict.fromkeys(operand_names(spec), UNIT_RANGE)  # a projection reads o * tanh(c)
     for layer in range(spec.layers):
         outputs, seen = [], []
         for direction, source in enumerate(sources):
             start = [state[[layer * spec.directions + direction]] for state in states]
             sweep = _one_sweep(weights, layer, direction)
-            y, _ = core.forward(sweep, source, start if start[1:] else start[0], lengths, attention)
+            initial = time_major.caller_states(spec, start, start[0].dtype)
+            y, _ = core.forward(sweep, source, initial, lengths, attention)
             outputs.append(y)
             seen += [y, start[0]]
         merged = sum(outputs[1:], outputs[0]) if spec.merge == "sum" else np.dstack(outputs)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from jitgen.isa import Isa
-from jitgen.kernels.rnn.cell import Cell
+from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.machine import cpu
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Schedule(NamedTuple):
 
 
 def forward_schedule(
-    cell: Cell, isa: Isa, steps: int, rows: int, sweeps: int, threads: int
+    cell: CellConfig, isa: Isa, steps: int, rows: int, sweeps: int, threads: int
 ) -> Schedule:
     """For `sweeps` independent sweeps of the same shape."""
     from_input, *recurrent = (cell.matrix(product, isa) for product in cell.products)
@@ -72,7 +72,7 @@ def forward_schedule(
     return Schedule(groups, chunk_slots, members, at_once, chunk_slots, slice_steps)
 
 
-def backward_schedule(cell: Cell, isa: Isa, steps: int, rows: int, threads: int) -> Schedule:
+def backward_schedule(cell: CellConfig, isa: Isa, steps: int, rows: int, threads: int) -> Schedule:
     """Groups, chunks and slices order the weight gradients' sums, so they ignore `threads`."""
     light = 4 * cell.step_macs <= _LIGHT_GRADIENT_BYTES
     groups = -(-rows // (2 * _FEW_ROWS if light else _MANY_ROWS))
@@ -89,7 +89,7 @@ def backward_schedule(cell: Cell, isa: Isa, steps: int, rows: int, threads: int)
     return Schedule(groups, chunk_slots, members, at_once, chunk_slots, slice_steps)
 
 
-def _step_cost(cell: Cell, rows: int) -> float:
+def _step_cost(cell: CellConfig, rows: int) -> float:
     gates = _GATE_COST * rows * cell.gates * cell.units
     return cell.step_macs * max(rows, _LEAST_ROWS_COST) + gates
 
@@ -98,12 +98,13 @@ def _worthwhile(threads: int, cost: float) -> int:
     return max(1, min(threads, int(cost // _THREAD_COST)))
 
 
-def _members(cell: Cell, isa: Isa, rows: int, threads: int) -> int:
+def _members(cell: CellConfig, isa: Isa, rows: int, threads: int) -> int:
     worth = int(_step_cost(cell, rows) // _MEMBER_STEP_COST)
-    return max(1, min(threads, worth, cell.matrix(cell.products[1], isa).panels))
+    shared = cell.products[:2][-1]  # the hidden product, if there is one
+    return max(1, min(threads, worth, cell.matrix(shared, isa).panels))
 
 
-def _slice_steps(cell: Cell, rows: int, passes: int) -> int:
+def _slice_steps(cell: CellConfig, rows: int, passes: int) -> int:
     """Reckoned for one thread, as the others may not turn up."""
     edges = sum(_EDGE_COST * (p.depth + p.columns + _EDGE_COST) for p in cell.products)
     cost = _step_cost(cell, rows) + edges * max(rows, _LEAST_ROWS_COST)

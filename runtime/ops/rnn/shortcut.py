@@ -42,12 +42,12 @@ class Shortcut:
     """Runs a one-directional stack on float32 arrays of one shape and strides."""
 
     def __init__(
-        self, weights: Weights, x: Array, plans: list[sweep.Plan], y_shape: tuple[int, ...]
+        self, weights: Weights, x: Array, plans: list[sweep.ForwardPlan], y_shape: tuple[int, ...]
     ) -> None:
         spec = weights.spec
         layout = inputs.layout_of(spec, x)
         self._weights, self._order = weights, RowOrder(layout.steps, layout.rows, None)
-        self._y_shape = y_shape
+        self._y_shape, self._joins_states = y_shape, spec.cell.states > 2
         self._state_shapes = [layout.state_shape(spec, width) for width in spec.state_widths]
         self._x_strides = layout.time_major(x).strides[:2]
         y = np.empty(layout.shape(spec.outputs), _FLOAT32)
@@ -107,6 +107,8 @@ class Shortcut:
         if len(shapes) == 1:
             h = _own_copy(hx, shapes[0])
             return None if h is None else (self.advance(x, address(h), 0), h)
+        if self._joins_states:
+            return None
         if hx is None:
             hx = None, None
         elif type(hx) is not tuple or len(hx) != 2:

@@ -1,13 +1,16 @@
 """The description of a stack of recurrent layers, and its parameters' names and shapes."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgen.dtypes import BF16, F16, F32, S8, U8, DType
-from jitgen.kernels.rnn.cell import Cell, remembered
+from jitgen.kernels.rnn import cells
+from jitgen.kernels.rnn.cell import Cell
+from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.ops.checks import as_float, flag, integer
 
@@ -16,7 +19,7 @@ MAX_LAYERS = 1024
 
 
 class Spec(NamedTuple):
-    cell: Cell  # of the first layer
+    cell: CellConfig  # of the first layer
     layers: int = 1
     bias: bool = True
     batch_first: bool = False
@@ -26,6 +29,7 @@ class Spec(NamedTuple):
     mix_directions: bool = True
     activations: DType | None = None  # u8 or s8, with int8 weights
     quantized_output: bool = False
+    cell_options: tuple[tuple[str, Any], ...] = ()  # the checked arguments that chose the cell
 
     @property
     def directions(self) -> int:
@@ -37,11 +41,9 @@ class Spec(NamedTuple):
 
     @property
     def state_widths(self) -> tuple[int, ...]:
-        """Of h, and of c if there is one."""
-        cell = self.cell
-        return (cell.outputs, cell.units) if cell.kind == "lstm" else (cell.outputs,)
+        return self.cell.state_widths
 
-    def cell_of(self, layer: int) -> Cell:
+    def cell_of(self, layer: int) -> CellConfig:
         inputs = self.outputs if self.mix_directions else self.cell.outputs
         return self.cell._replace(inputs=inputs) if layer else self.cell
 
@@ -54,7 +56,7 @@ class Spec(NamedTuple):
     def runs_backward(self, direction: int) -> bool:
         return self.reverse or direction == 1
 
-    @remembered
+    @lru_cache(maxsize=256)  # noqa: B019
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """In PyTorch's order."""
         shapes: dict[str, tuple[int, ...]] = {}
@@ -69,8 +71,8 @@ class Spec(NamedTuple):
                 own |= {"bias_ih": (gates,), "bias_hh": (gates,)}
             if cell.projection:
                 own["weight_hr"] = (cell.projection, cell.units)
-            if cell.peephole:
-                own["weight_ch"] = (3 * cell.units,)
+            if cell.graph.diagonals:
+                own["weight_ch"] = (cell.graph.diagonals * cell.units,)
             for direction in range(self.directions):
                 shapes |= {name + suffix(layer, direction): shape for name, shape in own.items()}
         return shapes
@@ -81,7 +83,7 @@ def suffix(layer: int, direction: int) -> str:
 
 
 def make_spec(
-    kind: str,
+    kind: str | Cell,
     input_size: int,
     hidden_size: int,
     num_layers: int = 1,
@@ -101,25 +103,27 @@ def make_spec(
     linear_before_reset: bool = True,
     convention: str = "onednn",
 ) -> Spec:
-    """Check a layer's arguments. `kind` is "rnn", "lstm", "gru" or "augru"."""
+    """Check a layer's arguments. `kind` is a cell, or "rnn", "lstm", "gru" or "augru"."""
     if flag("reverse", reverse) & flag("bidirectional", bidirectional):
         raise ValueError("reverse=True runs one direction; it cannot go with bidirectional=True")
     if clip is not None and not _number("clip", clip) > 0:
         raise ValueError(f"clip must be positive, or None; got {clip!r}")
     if _number("negative_slope", negative_slope) and nonlinearity != "relu":
         raise ValueError(f"negative_slope needs nonlinearity='relu'; got {nonlinearity!r}")
-    _choice("convention", convention, ("onednn", "dien"))
-    cell = Cell(
-        "gru" if kind == "augru" else kind,
+    options: dict[str, Any] = {
+        "convention": _choice("convention", convention, ("onednn", "dien")),
+        "proj_size": integer("proj_size", proj_size, 0, MAX_WIDTH),
+        "peephole": flag("peephole", peephole),
+        "linear_before_reset": flag("linear_before_reset", linear_before_reset),
+        "nonlinearity": _choice("nonlinearity", nonlinearity, ("tanh", "relu", "sigmoid")),
+        "negative_slope": float(negative_slope),
+        "clip": None if clip is None else float(clip),
+    }
+    cell = CellConfig(
+        kind if isinstance(kind, Cell) else _built_in(kind, options),
         integer("input_size", input_size, 1, MAX_WIDTH),
         integer("hidden_size", hidden_size, 1, MAX_WIDTH),
-        integer("proj_size", proj_size, 0, MAX_WIDTH),
-        flag("peephole", peephole),
-        flag("linear_before_reset", linear_before_reset),
-        convention if kind == "augru" else None,
-        _choice("nonlinearity", nonlinearity, ("tanh", "relu", "sigmoid")),
-        float(negative_slope),
-        None if clip is None else float(clip),
+        options["proj_size"],
         type_named("dtype", dtype, (F32, BF16, F16, S8)),
     )
     return Spec(
@@ -132,7 +136,17 @@ def make_spec(
         _choice("merge", merge, ("concat", "sum")),
         flag("mix_directions", mix_directions),
         U8 if cell.weights == S8 else None,
+        cell_options=tuple(options.items()),
     )
+
+
+def _built_in(kind: str, options: Mapping[str, Any]) -> Cell:
+    if kind == "rnn":
+        return cells.rnn(options["nonlinearity"], options["negative_slope"], options["clip"])
+    if kind == "lstm":
+        return cells.lstm(options["proj_size"] > 0, options["peephole"], options["clip"])
+    attention = options["convention"] if kind == "augru" else None
+    return cells.gru(options["linear_before_reset"], attention, options["clip"])
 
 
 def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:

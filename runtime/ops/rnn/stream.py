@@ -90,9 +90,9 @@ class Stream:
             attention = inputs.shaped("attention", attention.reshape(-1), (layout.rows,))
             attention = attention.reshape(layout.shape())
         sequence = frame.reshape(layout.shape(frame.shape[-1]))
-        hx = states if len(states) > 1 else states[0]
+        hx = layout.caller_states(spec, states, states[0].dtype)
         y, final = core.forward(shortcuts.weights, sequence, hx, None, attention, exact_states=True)
-        self._overwrite_states(list(final) if len(states) > 1 else [final])
+        self._overwrite_states(inputs.fresh_states("state", spec, layout, final))
         return y.reshape(*frame.shape[:-1], y.shape[-1])
 
     @property
@@ -101,8 +101,10 @@ class Stream:
 
     @property
     def state(self) -> Any:
-        """A float32 copy of `h`, or of `(h, c)`, shaped like the layer's `h_n`. It can be set."""
-        return self._layout.caller_states(self._copy_states(), np.dtype(np.float32))
+        """A float32 copy of the state or states, shaped like the layer's `h_n`. It can be set."""
+        return self._layout.caller_states(
+            self._layer._spec, self._copy_states(), np.dtype(np.float32)
+        )
 
     @state.setter
     def state(self, value: inputs.States) -> None:

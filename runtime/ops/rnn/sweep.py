@@ -26,7 +26,7 @@ class Sweep(NamedTuple):
     records: int = 0
 
 
-class Plan(NamedTuple):
+class ForwardPlan(NamedTuple):
     function: Function
     schedule: Schedule
     scratch_bytes: int  # of one group
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 @cache.planned
 def plan(
     config: ForwardConfig, target: Target, steps: int, rows: int, sweeps: int, thread_count: int
-) -> Plan:
+) -> ForwardPlan:
     schedule = forward_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
     # The kernel for a team also runs alone, so that a new length never needs new code.
     team = any(
@@ -47,7 +47,7 @@ def plan(
     size = forward.scratch_bytes(
         config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
     )
-    return Plan(function, schedule, size, team)
+    return ForwardPlan(function, schedule, size, team)
 
 
 class Crew:

@@ -9,8 +9,8 @@ from jitgen.asm.arguments import layout
 from jitgen.dtypes import F32, S8
 from jitgen.kernels.gemm import packing
 from jitgen.kernels.gemm.matrix import Matrix, round_up
-from jitgen.kernels.rnn.cell import Product
-from jitgen.kernels.rnn.forward import ProductEntry
+from jitgen.kernels.rnn.config import Product
+from jitgen.kernels.rnn.forward import CellEntry, ProductEntry
 from jitgen.runtime.machine import arrays, cache, threads
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
@@ -20,7 +20,7 @@ _THREADED_PACK_BYTES = 2**18
 # Packing costs about as much as it saves on this many rows' products,
 _UNPACKED_SLOTS = 32
 _UNPACKED_MACS = 2**21  # or, for small weights, on this many multiply-adds
-_pack_entry = layout(ProductEntry).pack
+_pack_cell_entry, _pack_entry = layout(CellEntry).pack, layout(ProductEntry).pack
 
 
 class Table(NamedTuple):
@@ -68,43 +68,56 @@ class Weights:
             packed = self._transposed.setdefault(key, _pack(matrix, source, target, False))
         return packed
 
-    def peephole(self, layer: int, direction: int) -> Array | None:
+    def diagonals(self, layer: int, direction: int) -> Array | None:
         values = self.parameters.get("weight_ch" + suffix(layer, direction))
         return None if values is None else _plain(values, NUMPY_TYPES[F32])
 
     def _rows(self, product: Product, ending: str) -> Array:
         whole = self.parameters[f"weight_{product.parameter}{ending}"]
-        rows = whole[product.first : product.first + product.columns]
-        return _plain(rows, NUMPY_TYPES[self.spec.cell.weights])
+        return _plain(rows_of(whole, product), NUMPY_TYPES[self.spec.cell.weights])
+
+    def _quantization(self, operand: str, layer: int) -> tuple[float, float]:
+        """An operand's scale and shift."""
+        if self.spec.cell.weights != S8:
+            return 1.0, 0.0
+        scale, shift = self.parameters[f"{operand}_quantization_l{layer}"]
+        return float(scale), float(shift)
 
     def _table(self, target: Target, layer: int, direction: int, packed: bool) -> Table:
         cell, ending = self.spec.cell_of(layer), suffix(layer, direction)
-        peephole = self.peephole(layer, direction)
-        entries, owners = b"", []
+        diagonals = self.diagonals(layer, direction)
+        owners = [] if diagonals is None else [diagonals]
+        entries = _pack_cell_entry(_address(diagonals), *self._quantization("hidden", layer))
         for product in cell.products:
-            weights, part = (
-                self._rows(product, ending),
-                slice(product.first, product.first + product.columns),
-            )
+            weights = self._rows(product, ending)
             bias = self.parameters.get(f"bias_{product.parameter}{ending}")
-            bias = np.zeros(product.columns, np.float32) if bias is None else bias[part]
-            column_scales, scale, shift = None, 1.0, 0.0
+            bias = np.zeros(product.columns, np.float32) if bias is None else rows_of(bias, product)
+            operand = "hidden" if product.name == "candidate" else product.name
+            column_scales, (scale, shift) = None, self._quantization(operand, layer)
             if cell.weights == S8:
-                operand = "hidden" if product.name == "candidate" else product.name
-                scale, shift = map(float, self.parameters[f"{operand}_quantization_l{layer}"])
                 weight_scales = self.parameters[f"weight_{product.parameter}{ending}_scale"]
-                steps = 1 / (scale * weight_scales[part].astype(np.float64))
+                steps = 1 / (scale * rows_of(weight_scales, product).astype(np.float64))
                 zero = shift + 128 * (self.spec.activations == S8)  # as the GEMM's u8 operand
                 bias = bias - zero * weights.sum(axis=1, dtype=np.int64) * steps
                 column_scales = _padded(steps)
             if packed:
                 weights = _pack(cell.matrix(product, target.isa), weights, target, True)
             biases = _padded(bias) if packed else _plain(bias, NUMPY_TYPES[F32])
-            pointed = weights, biases, column_scales, peephole
-            entries += _pack_entry(*(0 if a is None else address(a) for a in pointed), scale, shift)
+            pointed = weights, biases, column_scales
+            entries += _pack_entry(*map(_address, pointed), scale, shift)
             owners += [array for array in pointed if array is not None]
         table = np.frombuffer(entries, np.uint8)
         return Table(address(table), [table, *owners])
+
+
+def rows_of(parameter: Array, product: Product) -> Array:
+    """The rows that a product reads: a view if they are one run, and otherwise a copy."""
+    first, *others = [parameter[run.start : run.stop] for run in product.runs]
+    return np.concatenate([first, *others]) if others else first
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else address(array)
 
 
 def _plain(values: Array, dtype: np.dtype[np.generic]) -> Array:
