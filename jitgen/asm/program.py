@@ -22,10 +22,14 @@ class Program:
         statements: Callable[[], Iterator[PlacedStatement]],
     ) -> None:
         self.name, self.isa, self.encoder, self.code = name, isa, encoder, code
-        self.statements = statements
+        self._statements = statements
 
     def __repr__(self) -> str:
         return f"<Program {self.name} for {self.isa}, {len(self.code)} bytes>"
+
+    def statements(self) -> Iterator[PlacedStatement]:
+        """Each statement with its offset and its bytes."""
+        return self._statements()
 
     def instructions(self) -> Iterator[tuple[int, Instruction, bytes]]:
         """Each instruction with its offset and its bytes."""

@@ -17,10 +17,10 @@ class Int(Value):
     operand: Register
 
     def __init__(
-        self, builder: Builder, value: Source | None = None, *, pinned: Register | None = None
+        self, stream: Builder, value: Source | None = None, *, pinned: Register | None = None
     ) -> None:
-        self.builder = builder
-        self.operand = builder.register(Bank.GPR, 8, pinned)
+        self.builder = stream
+        self.operand = stream.register(Bank.GPR, 8, pinned)
         if value is not None:
             self.set(value)
 
