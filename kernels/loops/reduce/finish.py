@@ -59,7 +59,7 @@ class Finisher:
         for source, target in self._sweep(v, self.dtype, "complete"):
             total = tuple(v.load(word) for word in words_at(source, self.config))
             if initial is not None:
-                total = states.combine(reducer, total, initial)
+                total = states.combine(reducer, initial, total)
             (result,) = states.finish(reducer, total, count)
             v.store(target, result)
 

@@ -54,6 +54,12 @@ class Reducer(NamedTuple):
     def words_named(self, name: str) -> Words:
         return _variables(name, self.lanes, self.words)
 
+    def before_initial(self) -> Reducer:
+        """For a total that will join an initial value: -0.0 is the zero that changes no sum."""
+        if not self.rounds or self.identity[0] != constant(0, self.lanes):
+            return self
+        return self._replace(identity=(constant(-0.0, self.lanes), *self.identity[1:]))
+
     def writing_partials(self) -> Reducer:
         """For a pass whose results another will combine."""
         return self._replace(finish=self.words_named("total"))

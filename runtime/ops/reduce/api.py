@@ -135,6 +135,23 @@ def vector_norm(
     return _reduce(norm, a, axis, None, out, keepdims, None, out_dtype, post_ops)
 
 
+def _may_wrap(reduction: reductions.Reduction, a: Array, initial: Any) -> bool:
+    if reduction is reductions.SUM and initial is None:
+        return a.dtype.kind in "iu" and a.size * 256**a.itemsize >= 2**63
+    return a.dtype.kind in "iub" and reduction in (reductions.SUM, reductions.PROD)
+
+
+def _unwrapped(
+    reduction: reductions.Reduction, a: Array, axis: Any, keepdims: bool, initial: Any
+) -> Any:
+    """A sum or product of integers as float64: rounded only once, wherever 64 bits hold it."""
+    reduce = sum if reduction is reductions.SUM else prod
+    wrapped = reduce(a, axis, keepdims=keepdims, initial=initial)
+    initial = None if initial is None else as_scalar(initial, wrapped.dtype)
+    rounded = reduce(a, axis, np.float64, keepdims=keepdims, initial=initial)
+    return np.where(abs(rounded - wrapped) < 2**62, wrapped, rounded)
+
+
 def _reduce(
     reduction: reductions.Reduction,
     a: Any,
@@ -156,6 +173,10 @@ def _reduce(
         check_out(out)
     if out_dtype is not None:
         out_dtype = as_dtype(out_dtype, "out_dtype")
+        as_floats = out_dtype.kind not in "iub" or bool(graph)
+        if as_floats and dtype is None and _may_wrap(reduction, a, initial):
+            a = _unwrapped(reduction, a, axis, keepdims, initial)
+            reduction, axis, initial = reductions.MAX, (), None  # each element is left to finish
     if dtype is not None:
         dtype = as_dtype(dtype, "dtype")
         if reduction is reductions.MEAN and dtype.kind in "iub":

@@ -34,7 +34,8 @@ class Recipe(NamedTuple):
     def reducer(self, attempt: int) -> Reducer:
         """The reducer to use after so many have met a range error."""
         widening = self.reduction.reducers(self.elements.dtype, self.output.result)
-        return next(islice(widening, attempt, None))
+        reducer = next(islice(widening, attempt, None))
+        return reducer.before_initial() if self.output.initial else reducer
 
 
 @lru_cache(maxsize=256)  # NumPy takes microseconds to spell a dtype's name

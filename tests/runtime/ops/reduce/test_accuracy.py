@@ -154,3 +154,24 @@ def test_bits_depend_on_neither_threads_nor_alignment(shape, axis, set_threads):
         a[...] = values
         results.add(jitgen.sum(a, axis).tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
+def test_zeros_have_numpys_sign(isa):
+    layouts = [((1,), 0), ((0, 3), 0), ((37,), 0), ((20, 3), 1), ((3, 20), 0)]
+    for shape, axis in layouts + [((2**21,), 0)] * (isa in jitgen.supported_isas()):
+        a = np.full(shape, -0.0, np.float32)
+        for options in {}, {"initial": -0.0}, {"initial": 0.0}:
+            found, expected = jitgen.sum(a, axis, **options), np.sum(a, axis, **options)
+            assert found.tobytes() == expected.tobytes(), (shape, options)
+    for name in "max", "min", "prod":
+        assert np.signbit(getattr(jitgen, name)(np.float32([-0.0]), initial=0.0))
+
+
+def test_a_sum_of_negative_zeros_keeps_its_sign_beside_one_that_overflows():
+    for dtype in np.float32, np.float64:
+        largest = np.finfo(dtype).max
+        a = np.array(
+            [[-0.0] * 4, [largest, largest, -largest, -largest], [largest, -largest] * 2], dtype
+        )
+        assert np.signbit(jitgen.sum(a, 1, initial=-0.0)).tolist() == [True, False, False]

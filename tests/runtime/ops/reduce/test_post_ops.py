@@ -172,6 +172,25 @@ def test_post_ops_see_unrounded_and_wrapped_results():
     assert jitgen.sum(np.int8([100, 100]), dtype=np.int8, post_ops=halve, out_dtype=float) == -28
 
 
+def test_integers_that_become_floats_do_not_wrap():
+    hundreds, large = (
+        np.full(10, 100, np.int8),
+        np.int64([[2**62] * 4, [2**62 + 1, -(2**62), 0, 0]]),
+    )
+    assert jitgen.prod(hundreds, out_dtype=np.float32) == np.float32(1e20)
+    assert jitgen.prod(hundreds, initial=-2, out=np.ones((), "f4"), out_dtype="f4") == np.float32(
+        -2e20
+    )
+    assert jitgen.prod(hundreds, post_ops=[Eltwise("linear", 1e-18)], out_dtype=np.int8) == 100
+    assert jitgen.sum(large, 1, keepdims=True, out_dtype=float).tolist() == [[2**64], [1]]
+    assert jitgen.sum(np.uint64([2**63] * 3), out_dtype=BFLOAT16) == 3 * 2.0**63
+    assert jitgen.sum([True], initial=2**63 - 1, out_dtype=float) == 2**63
+    assert jitgen.prod([3] * 39, out_dtype=float) == float(3**39)
+    assert jitgen.prod(np.float32([2**100, 2**100]), out_dtype=float) == 2.0**200
+    for options in {"out_dtype": np.int64}, {"dtype": np.int64, "out_dtype": float}:
+        assert jitgen.prod(hundreds, **options) == np.prod(hundreds)
+
+
 def saturated(value, dtype):
     limits = np.iinfo(dtype)
     return 0 if math.isnan(value) else round(min(max(value, limits.min), limits.max))
