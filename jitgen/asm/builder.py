@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
@@ -46,6 +47,7 @@ class Builder:
         self.declarations: list[Declaration] = []
         self.constants: dict[bytes, Label] = {}
         self.frame = Frame()
+        self._attached: set[int] = set()  # the ids of statements that stay behind the one before
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not name.isupper():
@@ -90,13 +92,37 @@ class Builder:
         """Run a `for` body once per item, then interleave the bodies' instructions.
 
         This overlaps long dependency chains. The bodies must be independent, and must not rely on
-        the flags. Bodies that branch stay one after another.
+        the flags. If one branches outside a `kept_together`, they stay one after another.
         """
-        start, bodies = len(self.statements), []
+        start, first_declaration, bodies = len(self.statements), len(self.declarations), []
         for item in items:
             first = len(self.statements)
             yield item
-            bodies.append(self.statements[first:])
-        if not any(type(statement) is Label for statement in self.statements[start:]):
-            turns = zip_longest(*bodies)
-            self.statements[start:] = [step for turn in turns for step in turn if step is not None]
+            bodies.append(self._runs(first))
+        if any(type(self.statements[run[0]]) is Label for body in bodies for run in body):
+            return
+        order = [old for turn in zip_longest(*bodies, fillvalue=()) for run in turn for old in run]
+        self.statements[start:] = [self.statements[old] for old in order]
+        moved = {old: new for new, old in enumerate(order, start)}
+        self.declarations[first_declaration:] = [
+            Declaration(register, moved.get(position, start), pinned)
+            for register, position, pinned in self.declarations[first_declaration:]
+        ]
+
+    @contextmanager
+    def kept_together(self, name: str) -> Iterator[None]:
+        """`interleaved` moves these statements as one, so they may branch among themselves."""
+        self.comment(name)
+        first = len(self.statements)
+        yield
+        self._attached.update(map(id, self.statements[first:]))
+
+    def _runs(self, first: int) -> list[list[int]]:
+        """The positions of the statements from `first` on, grouped as they must stay."""
+        runs: list[list[int]] = []
+        for position in range(first, len(self.statements)):
+            if runs and id(self.statements[position]) in self._attached:
+                runs[-1].append(position)
+            else:
+                runs.append([position])
+        return runs

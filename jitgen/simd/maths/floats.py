@@ -81,10 +81,11 @@ def jump_if(mask: Mask, label: Label, *, any_lane: bool) -> None:
 @contextmanager
 def when_any(mask: Mask, name: str) -> Iterator[None]:
     """Skip the body unless a lane is set. It must leave the results of other lanes as they are."""
-    skip = Label(f"no_{name}")
-    jump_if(mask, skip, any_lane=False)
-    yield
-    mask.v.asm.place(skip)
+    asm, skip = mask.v.asm, Label(f"no_{name}")
+    with asm.kept_together(name.replace("_", " ")):
+        jump_if(mask, skip, any_lane=False)
+        yield
+        asm.place(skip)
 
 
 def replace(x: Vec, mask: Mask, value: Lanewise) -> None:

@@ -40,11 +40,12 @@ def fmod(x: Vec, y: Vec) -> Vec:
     digit_bits = form.fraction_bits - 2 if v.isa.avx2 else form.fraction_bits // 2 - 1
     significand = (normal & v.bits(2**form.fraction_bits - 1)) | 2.0**-digit_bits
     rest, step = dividend.copy(), Label("long_division")
-    v.asm.place(step)
-    shifted = v.maximum((rest & exponent_field) * significand, divisor)  # by a power of two
-    left = residual(rest, trunc(rest / shifted), shifted)
-    rest.set(v.where(left < 0, left + shifted, left))  # the division may have rounded up
-    jump_if(rest >= divisor, step, any_lane=True)
+    with v.asm.kept_together("long division"):
+        v.asm.place(step)
+        shifted = v.maximum((rest & exponent_field) * significand, divisor)  # by a power of two
+        left = residual(rest, trunc(rest / shifted), shifted)
+        rest.set(v.where(left < 0, left + shifted, left))  # the division may have rounded up
+        jump_if(rest >= divisor, step, any_lane=True)
     return v.where(dividend < divisor, x, copysign(rest, x))  # an infinite divisor gave NaN
 
 

@@ -24,6 +24,8 @@ from jitgen.kernels.loops.reduce.walk import Tile, Walk
 from jitgen.simd import conversion, transfer
 from jitgen.simd.vectors import Vectors
 
+_LONG_CHAIN = 16  # from this cost on, the CPU cannot overlap enough vectors by itself
+
 
 class Finisher:
     def __init__(self, walk: Walk, config: ReduceConfig, arena: Memory, tile: Tile) -> None:
@@ -76,8 +78,11 @@ class Finisher:
             stored = self.tile.addresses[array], self.walk.stride(array)
             buffered = self.asm.address_of(buffer), F32.size
             _copy(self.asm, self.tile.length, F32.size, buffered, stored)
-        for source, target in self._sweep(v, F32, "post_ops"):
-            places = [buffer._replace(index=source.index, scale=source.scale) for buffer in buffers]
+        interleave = 1 if post_ops.cost < _LONG_CHAIN else 2
+        for source, target in self._sweep(v, F32, "post_ops", interleave):
+            places = [
+                source + (buffer.displacement - self.values.displacement) for buffer in buffers
+            ]
             loads = [partial(v.load, place) for place in places]
             v.store(target, post_ops.apply(v.load(source), *loads))
 
@@ -105,14 +110,22 @@ class Finisher:
     def _vectors(self, dtype: DType) -> Vectors:
         return Vectors(self.asm, dtype, 32 if self.asm.isa.avx2 else 16)
 
-    def _sweep(self, v: Vectors, dtype: DType, name: str) -> Iterator[tuple[Memory, Memory]]:
+    def _sweep(
+        self, v: Vectors, dtype: DType, name: str, interleave: int = 1
+    ) -> Iterator[tuple[Memory, Memory]]:
         """Where to load each vector, and where to store it as `dtype`."""
-        for index in self.asm.range(0, self.tile.length, v.lanes, name):
-            yield (
-                self.values._replace(index=index.operand, scale=self.dtype.size),
-                self._spare._replace(index=index.operand, scale=dtype.size),
-            )
+        step = interleave * v.lanes
+        for index in self.asm.range(0, self.tile.length, step, name):
+            for ahead in self.asm.interleaved(range(0, step, v.lanes)):
+                yield (
+                    _element(self.values, index, ahead, self.dtype),
+                    _element(self._spare, index, ahead, dtype),
+                )
         self.values, self._spare, self.dtype = self._spare, self.values, dtype
+
+
+def _element(buffer: Memory, index: Int, ahead: int, dtype: DType) -> Memory:
+    return buffer._replace(index=index.operand, scale=dtype.size) + ahead * dtype.size
 
 
 def _copy(

@@ -9,7 +9,10 @@ import pytest
 
 import jitgen
 from jitgen import generator
+from jitgen.dtypes import dtype_named
 from jitgen.expr.ops import OPS
+from jitgen.generator import Array, Vectors, spans
+from tests.asm.building import assembler, finish
 from tests.processes import ROOT
 from tests.simd.maths.table import TABLE, arguments, compiled, errors, exact, special_values
 
@@ -75,6 +78,24 @@ def test_a_result_does_not_depend_on_its_neighbours(isa, name, dtype):
     mixed = function(*[x[order] for x in operands])
     alone = function(*[x[order].repeat(8) for x in operands])[::8]
     np.testing.assert_array_equal(mixed, alone)
+
+
+@DISTINCT
+@EACH_TYPE
+def test_interleaving_and_spills_keep_branches_and_loops_whole(isa, dtype):
+    (x, y), _ = sample("fmod", dtype, 4)
+    calls = {"sin": 1, "log": 1, "fmod": 2, "power": 2, "hypot": 2}
+    results, lanes = np.empty((len(calls), x.size), dtype), dtype_named(dtype)
+    asm, operands = assembler(), np.stack([x, y])
+    source, target = Array(asm.args.a, lanes), Array(asm.args.b, lanes)
+    for span in spans(Vectors(asm, lanes), asm.args.c, interleave=3):
+        loaded = span.load(source), span.load(source.skip(x.size))
+        values = [getattr(generator, name)(*loaded[:count]) for name, count in calls.items()]
+        for index, value in enumerate(values):
+            span.store(target.skip(index * x.size), value)
+    finish(asm)(operands, results, x.size)
+    for got, (name, count) in zip(results, calls.items()):
+        np.testing.assert_array_equal(got, compiled(name, dtype)(*operands[:count]))
 
 
 @EACH_FUNCTION
