@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         default="kernels",
-        choices=[*PEERS_BY_SUITE, "server", "report"],
+        choices=[*PEERS_BY_SUITE, "server", "start", "report"],
         help="what to time (default: kernels); report shows saved results again",
     )
     add("files", nargs="*", type=Path, metavar="FILE", help="model: an .onnx; report: .json files")
@@ -73,6 +73,10 @@ def run(args: argparse.Namespace) -> int:
             from jitgen.benchmarks import server
 
             return server.run(args.rounds)
+        if args.suite == "start":
+            from jitgen.benchmarks import start
+
+            return start.run(args.rounds)
         saved = args.suite == "report"
         reports = [Report.load(path) for path in args.files] if saved else [_measure(args)]
         for report in reports:
@@ -127,10 +131,12 @@ def _check_arguments(args: argparse.Namespace) -> None:
         for option in ("case", "isa", "threads", "peers", "json"):
             if getattr(args, option):
                 raise ValueError(f"--{option} is for a timed suite; report takes only --chart")
-    if args.suite == "server":
+    if args.suite in ("server", "start"):
         for option in ("case", "isa", "threads", "peers", "json", "chart"):
             if getattr(args, option):
-                raise ValueError(f"--{option} is for the other suites; server takes only --rounds")
+                raise ValueError(
+                    f"--{option} is for the other suites; {args.suite} takes only --rounds"
+                )
     for option, path in (("--json", args.json), ("--chart", args.chart)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{option} must be a file in a folder that exists; got {path}")

@@ -12,6 +12,7 @@ from jitgen import _setup_lock
 from jitgen.asm.abi import Abi, active_abi, use_abi
 from jitgen.asm.encoding import encoder_name
 from jitgen.asm.program import Kernel, PlacedStatement, Program
+from jitgen.expr.graph import Node, ordered
 from jitgen.isa import SSE41, Isa
 from jitgen.runtime.machine import cache_folder, fingerprint
 from jitgen.runtime.machine.native import Function
@@ -77,6 +78,8 @@ def _describe(value: Any) -> str:
     if kind is FunctionType:
         return _own_name(value)
     name = _own_name(kind)
+    if kind is Node and any(node.op == "opaque" for node in ordered([value])):
+        raise _NotStorableError
     if name in _DESCRIBED_BY_REPR or isinstance(value, Enum):
         return f"{name}({value!r})"
     if isinstance(value, tuple):

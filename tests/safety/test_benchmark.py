@@ -1,9 +1,9 @@
-"""`jitgen bench server` runs, in miniature. Its figures are not judged here."""
+"""`jitgen bench server` and `start` run, in miniature. Their times are not judged here."""
 
 import re
 
 from jitgen import __main__ as command
-from jitgen.benchmarks import server
+from jitgen.benchmarks import server, start
 
 
 def test_each_section_reports_figures(monkeypatch, capsys):
@@ -15,6 +15,12 @@ def test_each_section_reports_figures(monkeypatch, capsys):
     assert command.main(["bench", "server", "--rounds", "1"]) == 0
     units = re.findall(r"^  \S.* -?[\d.]+ ?(\w*)$", capsys.readouterr().out, re.MULTILINE)
     assert units == ["", "ms", "KB", "KB", "ms"]
+
+
+def test_start_reports_that_a_warm_cache_generates_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(start, "FIRST_CALLS", {"sum": start.FIRST_CALLS["sum"]})
+    assert command.main(["bench", "start", "--rounds", "1"]) == 0
+    assert re.search(r"^  sum +\d+ ms, 1 +\d+ ms, 0$", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_options_of_other_suites_are_refused(capsys):
