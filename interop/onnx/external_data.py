@@ -13,7 +13,8 @@ class ExternalData:
     """The files that a model names."""
 
     def __init__(self, model: ModelProto) -> None:
-        self._entries = list(_locations(model))
+        named = b"location" in model.SerializeToString()  # far quicker than a walk
+        self._entries = list(_locations(model)) if named else []
 
     def __bool__(self) -> bool:
         return bool(self._entries)

@@ -1,7 +1,6 @@
 """What is known of each node and tensor of a graph and its subgraphs when the model loads."""
 
-from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,49 +15,86 @@ from jitgen.runtime.ops.ort.custom_op import MOST_INPUTS
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
+class Scope:
+    """The tensors that the nodes of a graph can read. Each is described only when asked for."""
+
+    def __init__(
+        self, proven: GraphProto, claimed: GraphProto, ir_version: int, outer: "Scope | None"
+    ) -> None:
+        self._outer, self._proven, self._claimed = outer, _infos(proven), _infos(claimed)
+        self._sources: dict[str, NodeProto | TensorProto] = {
+            tensor.name: tensor for tensor in shapes.constant_initializers(proven, ir_version)
+        }
+        self._constant = {each.name: False for each in proven.input}
+        self._constant |= dict.fromkeys(self._sources, True)
+
+    def define(self, node: NodeProto) -> None:
+        """Add the outputs of the graph's next node."""
+        constant = (
+            all(map(self._is_constant, filter(None, node.input)))
+            and node.domain in STANDARD_DOMAINS
+            and not (node.op_type.startswith(_RANDOM) or bodies(node))
+        )
+        for name in node.output:
+            self._sources[name], self._constant[name] = node, constant
+
+    def tensor(self, name: str) -> TensorInfo:
+        if name not in self._constant:
+            return self._outer.tensor(name) if self._outer else TensorInfo()
+        source, constant = self._sources.get(name), self._constant[name]
+        if isinstance(source, TensorProto):
+            return _stored(source)
+        if constant and source and source.op_type == "Constant":
+            for attribute in source.attribute:
+                if attribute.name == "value":
+                    return _stored(attribute.t)
+                if attribute.name == "value_ints":
+                    return _stored(onnx.numpy_helper.from_array(np.array(attribute.ints, np.int64)))
+        info, claim = (each.get(name, ValueInfoProto()) for each in (self._proven, self._claimed))
+        return _typed(info, shapes.shape_of(claim.type))._replace(constant=constant)
+
+    def describe(self, node: NodeProto) -> NodeInfo:
+        inputs = [self.tensor(name) if name else None for name in node.input]
+        inputs += [None] * (MOST_INPUTS - len(inputs))
+        # After an operator that ONNX cannot infer, the weights or the outputs may still tell.
+        alike = [*node.input[: 1 if node.op_type.startswith("Reduce") else 2], *node.output]
+        elements = (self.tensor(name).element for name in alike if name)
+        attributes = {
+            each.name: _decoded(onnx.helper.get_attribute_value(each)) for each in node.attribute
+        }
+        return NodeInfo(node.op_type, attributes, inputs, next(filter(None, elements), 0))
+
+    def _is_constant(self, name: str) -> bool:
+        if name in self._constant:
+            return self._constant[name]
+        return self._outer is not None and self._outer._is_constant(name)
+
+
 def described_nodes(
     model: ModelProto, facts: GraphProto, wanted: Callable[[NodeProto], bool]
 ) -> Iterator[tuple[NodeProto, NodeInfo]]:
     """The `wanted` nodes in order. `facts` is what `shapes.proven` returned for this model."""
 
     def visit(
-        graph: GraphProto, proven: GraphProto, claimed: GraphProto, outer: ChainMap[str, TensorInfo]
+        graph: GraphProto, proven: GraphProto, claimed: GraphProto, outer: Scope | None
     ) -> Iterator[tuple[NodeProto, NodeInfo]]:
-        claims = {name: shapes.shape_of(info.type) for name, info in _infos(claimed).items()}
-        typed = {name: _typed(info, claims.get(name)) for name, info in _infos(proven).items()}
-        tensors = outer.new_child({each.name: typed[each.name] for each in graph.input})
-        for tensor in shapes.constant_initializers(graph, model.ir_version):
-            tensors[tensor.name] = _stored(tensor)
-        for proto, *twins in zip(graph.node, proven.node, claimed.node, strict=True):
-            _define_outputs(proto, typed, tensors)
-            for body, proven_body, claimed_body in zip(*map(bodies, (proto, *twins)), strict=True):
-                yield from visit(body, proven_body, claimed_body, tensors)
-            if wanted(proto):
-                yield proto, _describe(proto, tensors)
+        scope = Scope(proven, claimed, model.ir_version, outer)
+        for index, node in enumerate(graph.node):
+            if own := bodies(node):
+                twins = bodies(proven.node[index]), bodies(claimed.node[index])
+                for body, proven_body, claimed_body in zip(own, *twins, strict=True):
+                    yield from visit(body, proven_body, claimed_body, scope)
+            scope.define(node)
+            if wanted(node):
+                yield node, scope.describe(node)
 
-    return visit(model.graph, facts, shapes.declared(model), ChainMap())
+    return visit(model.graph, facts, shapes.declared(model), None)
 
 
 def _infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
-    infos = (*graph.value_info, *graph.output, *graph.input)
-    typeless_first = sorted(infos, key=lambda info: bool(info.type.WhichOneof("value")))
-    return {info.name: info for info in typeless_first}
-
-
-def _define_outputs(
-    proto: NodeProto, typed: dict[str, TensorInfo], tensors: MutableMapping[str, TensorInfo]
-) -> None:
-    repeatable = proto.domain in STANDARD_DOMAINS and not proto.op_type.startswith(_RANDOM)
-    inputs = (tensors.get(name, TensorInfo()) for name in proto.input if name)
-    constant = repeatable and not bodies(proto) and all(each.constant for each in inputs)
-    for name in filter(None, proto.output):
-        tensors[name] = typed.get(name, TensorInfo())._replace(constant=constant)
-    if constant and proto.op_type == "Constant":
-        for name, attribute in zip(proto.output, proto.attribute):
-            if attribute.name == "value":
-                tensors[name] = _stored(attribute.t)
-            elif attribute.name == "value_ints":
-                tensors[name] = tensors[name]._replace(content=np.array(attribute.ints))
+    infos = {info.name: info for info in graph.value_info}
+    ends = (*graph.output, *graph.input)
+    return infos | {info.name: info for info in ends if info.type.WhichOneof("value")}
 
 
 def _typed(info: ValueInfoProto, claim: PartialShape | None) -> TensorInfo:
@@ -74,18 +110,6 @@ def _stored(tensor: TensorProto) -> TensorInfo:
     axes = tensor.data_type == TensorProto.INT64 and shapes.is_small(tensor)
     content = onnx.numpy_helper.to_array(tensor) if axes else None
     return TensorInfo(tensor.data_type, tuple(tensor.dims), tuple(tensor.dims), True, content)
-
-
-def _describe(proto: NodeProto, tensors: ChainMap[str, TensorInfo]) -> NodeInfo:
-    inputs = [tensors.get(name, TensorInfo()) if name else None for name in proto.input]
-    inputs += [None] * (MOST_INPUTS - len(inputs))
-    # After an operator that ONNX cannot infer, the weights or the outputs may still tell.
-    alike = [*proto.input[: 1 if proto.op_type.startswith("Reduce") else 2], *proto.output]
-    elements = (tensors[name].element for name in alike if name in tensors)
-    attributes = {
-        each.name: _decoded(onnx.helper.get_attribute_value(each)) for each in proto.attribute
-    }
-    return NodeInfo(proto.op_type, attributes, inputs, next(filter(None, elements), 0))
 
 
 def _decoded(value: Any) -> Any:

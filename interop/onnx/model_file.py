@@ -7,7 +7,9 @@ of large tensors where they are.
 import io
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from mmap import PAGESIZE
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from google.protobuf.message import DecodeError
@@ -40,13 +42,13 @@ class ModelFile:
     """
 
     def __init__(self, source: str | bytes) -> None:
-        self.path = source if isinstance(source, str) else None
+        self.path = Path(source) if isinstance(source, str) else None
         self.model = ModelProto()
         self._source: BinaryIO = io.BytesIO(b"" if isinstance(source, str) else source)
         self._left_out: list[range] = []
         try:
-            if self.path and os.path.isfile(self.path):  # a pipe could be read only once
-                self._source = open(self.path, "rb")  # noqa: SIM115
+            if self.path and self.path.is_file():  # a pipe could be read only once
+                self._source = self.path.open("rb")
             pieces = _replace_tensors(self._source, self._is_large, self._stand_in)
             self.model = ModelProto.FromString(b"".join(self._chunks(pieces)))
         except (OSError, DecodeError):
@@ -62,7 +64,7 @@ class ModelFile:
     def has_large_tensors(self) -> bool:
         return bool(self._left_out)
 
-    def serialized(self) -> Iterator[bytes]:
+    def serialized(self, replaced: Mapping[int, TensorProto] | None = None) -> Iterator[bytes]:
         """`model` as it is now, with every tensor's values, a part at a time."""
         outline, key = self.model.SerializeToString(), _STAND_IN.encode()
         stream = io.BytesIO(outline)
@@ -70,26 +72,45 @@ class ModelFile:
         def has_stand_in(message: range) -> bool:
             return bool(outline.find(key, message.start, message.stop) >= 0)
 
-        def original(tensor: range) -> list[Piece]:
-            stand_in = TensorProto.FromString(_read(stream, tensor))
-            return [self._left_out[int(stand_in.external_data[-1].value)]]
+        def original(stand_in: range) -> list[Piece]:
+            (index,) = _indices([TensorProto.FromString(_read(stream, stand_in))])
+            if replaced and index in replaced:
+                return [replaced[index].SerializeToString()]
+            return [self._left_out[index]]
 
         return self._chunks(_replace_tensors(stream, has_stand_in, original))
+
+    def write(self, path: Path, apart: Iterable[TensorProto]) -> None:
+        """Write `model`. Of its large tensors, those `apart` become external data beside it."""
+        data_path, replaced = path.with_suffix(".data"), {}
+        with data_path.open("wb") as data:
+            for index in _indices(apart):
+                tensor, values = self._header_and_values(self._left_out[index])
+                if [field.number for field in values] == [TensorProto.RAW_DATA_FIELD_NUMBER]:
+                    raw, offset = values[0].payload, data.seek(-data.tell() % PAGESIZE, os.SEEK_CUR)
+                    data.writelines(self._chunks([raw]))
+                    _make_external(tensor, location=data_path.name, offset=offset, length=len(raw))
+                    replaced[index] = tensor
+        with path.open("wb") as target:
+            target.writelines(self.serialized(replaced))
 
     @staticmethod
     def _is_large(message: range) -> bool:
         return len(message) >= _LARGE
 
     def _stand_in(self, whole: range) -> list[Piece]:
-        kept = [f.whole for f in _fields(self._source, whole) if f.number not in _VALUE_FIELDS]
-        tensor = TensorProto.FromString(b"".join(_read(self._source, each) for each in kept))
+        tensor, _ = self._header_and_values(whole)
         if tensor.data_location == TensorProto.EXTERNAL:
             return [whole]
-        tensor.data_location = TensorProto.EXTERNAL
-        del tensor.external_data[:]
-        tensor.external_data.add(key=_STAND_IN, value=str(len(self._left_out)))
+        _make_external(tensor, **{_STAND_IN: len(self._left_out)})
         self._left_out.append(whole)
         return [tensor.SerializeToString()]
+
+    def _header_and_values(self, tensor: range) -> tuple[TensorProto, list[WireField]]:
+        fields = list(_fields(self._source, tensor))
+        header = (_read(self._source, f.whole) for f in fields if f.number not in _VALUE_FIELDS)
+        values = [field for field in fields if field.number in _VALUE_FIELDS]
+        return TensorProto.FromString(b"".join(header)), values
 
     def _chunks(self, pieces: list[Piece]) -> Iterator[bytes]:
         for piece in pieces:
@@ -98,6 +119,18 @@ class ModelFile:
             else:
                 for start in range(0, len(piece), _COPY_BYTES):
                     yield _read(self._source, piece[start : start + _COPY_BYTES])
+
+
+def _make_external(tensor: TensorProto, **entries: object) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _indices(tensors: Iterable[TensorProto]) -> list[int]:
+    """Of those that are stand-ins, in the list of the tensors left out."""
+    return [int(e.value) for tensor in tensors for e in tensor.external_data if e.key == _STAND_IN]
 
 
 def _replace_tensors(

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_WITH_BODIES = {"If", "Loop", "Scan", "SequenceMap"}
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
-    """The subgraphs of an If, Loop or Scan."""
+    """Its subgraphs."""
+    if node.op_type not in _WITH_BODIES and node.domain in STANDARD_DOMAINS:
+        return []  # without a look at the attributes, which is slow
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
 
 

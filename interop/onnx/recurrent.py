@@ -1,6 +1,8 @@
 """RNN, GRU and LSTM nodes."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -21,6 +23,32 @@ _ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _ATTRIBUTES = {"activations", "clip", "direction", "hidden_size", "layout", "output_sequence"}
 _OWN_ATTRIBUTE = {"RNN": "activation_alpha", "GRU": "linear_before_reset", "LSTM": "input_forget"}
 _LEAST_PRODUCTS = 2**25  # for a call that must enter Python
+
+_running: ContextVar[NodeTensors] = ContextVar("running")
+
+
+class _Place(NamedTuple):
+    position: int  # among the node's inputs
+    part: Any  # an index into that input
+    order: list[int]  # of the equal blocks of that part's first axis
+
+
+class _NodeParameters(Mapping[str, Array]):
+    """Made from the running node's inputs when asked for, so that only packed copies are kept."""
+
+    def __init__(self, places: dict[str, _Place]) -> None:
+        self._places = places
+
+    def __getitem__(self, name: str) -> Array:
+        position, part, order = self._places[name]
+        array: Array = _running.get().input(position)[part]
+        return array.reshape(len(order), -1)[order].reshape(array.shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 class RecurrentOperator:
@@ -67,6 +95,7 @@ class RecurrentOperator:
         return None if replayable or _products(node) >= _LEAST_PRODUCTS else NOT_WORTH_IT
 
     def __call__(self, tensors: NodeTensors) -> None:
+        _running.set(tensors)
         x, lengths, h, c = map(tensors.input, (_X, _LENGTHS, _H, _C))
         prepared = self._prepared or self._prepare(tensors)
         if x.ndim != 3:
@@ -116,25 +145,22 @@ class RecurrentOperator:
             dtype=w.dtype,
             **self._options,
         )
-        parameters = {}
+        places: dict[str, _Place] = {}
         for direction in range(self._directions):
-            own = {"weight_ih": (w[direction], gates), "weight_hh": (r[direction], gates)}
+            own = {
+                "weight_ih": _Place(_W, direction, gates),
+                "weight_hh": _Place(_R, direction, gates),
+            }
             if bias is not None:
-                own["bias_ih"] = bias[direction, :rows], gates
-                own["bias_hh"] = bias[direction, rows:], gates
+                own["bias_ih"] = _Place(_B, np.s_[direction, :rows], gates)
+                own["bias_hh"] = _Place(_B, np.s_[direction, rows:], gates)
             if peephole is not None:
-                own["weight_ch"] = peephole[direction], _PEEPHOLES
-            for name, (array, order) in own.items():
-                parameters[name + suffix(0, direction)] = _reordered(array, order)
-        prepared = Shortcuts(Weights(spec, parameters, reused=self._constant))
+                own["weight_ch"] = _Place(_P, direction, _PEEPHOLES)
+            places |= {name + suffix(0, direction): place for name, place in own.items()}
+        prepared = Shortcuts(Weights(spec, _NodeParameters(places), reused=self._constant))
         if self._constant:
             self._prepared = prepared
         return prepared
-
-
-def _reordered(array: Array, order: list[int]) -> Array:
-    """A copy, with the equal blocks of the first axis in this order."""
-    return array.reshape(len(order), -1)[order].reshape(array.shape)
 
 
 def _activation_options(node: NodeInfo, directions: int) -> dict[str, Any]:

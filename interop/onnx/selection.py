@@ -1,11 +1,13 @@
 """Choosing the nodes that jitgen takes, and rewriting them as its custom operators."""
 
 import itertools
+import math
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from jitgen.interop.onnx import graph, protos, shapes
 from jitgen.interop.onnx.convolution import ConvTransposeOperator
@@ -15,6 +17,7 @@ from jitgen.interop.onnx.reduction import REDUCTIONS, ReduceOperator
 from jitgen.interop.onnx.stock import StockNode, WithFallback
 from jitgen.runtime.ops.ort import custom_op
 from jitgen.runtime.ops.ort.node import CustomNode
+from jitgen.runtime.ops.ort.tensors import NodePorts
 
 OPERATORS: dict[str, type[NodeOperator]] = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), RecurrentOperator),
@@ -24,6 +27,7 @@ OPERATORS: dict[str, type[NodeOperator]] = {
 
 # Types that a user may expect jitgen to take, such as ReduceLogSum and DynamicQuantizeLSTM.
 _RELATED = re.compile("^Reduce|RNN|GRU|LSTM|ConvTranspose")
+_LARGE_WEIGHT = 2**16  # elements
 
 
 class TakenNode(NamedTuple):
@@ -53,18 +57,29 @@ class NodeSelection:
         self.declined |= dict.fromkeys(self.taken, reason)
         self.taken = {}
 
-    def rewrite(self, threads: int) -> list[CustomNode]:
-        """Turn the model's taken nodes into custom operators, which the results will run."""
-        shapes.redeclare(self._model, self._facts, [each.proto for each in self.taken.values()])
-        self._model.opset_import.add(domain=custom_op.DOMAIN, version=custom_op.DOMAIN_VERSION)
-        custom_nodes = []
-        for proto, element, operator in self.taken.values():
-            computed = custom_op.computed_type(element)
-            custom_nodes.append(CustomNode(operator, computed, proto.input, proto.output, threads))
+    def rewrite(self, threads: int) -> tuple[list[CustomNode], list[TensorProto]]:
+        """Turn the model's taken nodes into custom operators.
+
+        Returns what runs them, and the large tensors that nothing needs once they are packed.
+        """
+        model, custom_nodes = self._model, []
+        shapes.redeclare(model, self._facts, [each.proto for each in self.taken.values()])
+        self._facts = GraphProto()  # so that ONNX Runtime can reuse the memory
+        model.opset_import.add(domain=custom_op.DOMAIN, version=custom_op.DOMAIN_VERSION)
+        for proto, element, _ in self.taken.values():
             proto.domain, proto.op_type = custom_op.DOMAIN, custom_op.op_type(element)
+        packed = _packed_weights(model.graph, self.taken.values())
+        for proto, element, operator in self.taken.values():
+            ports = NodePorts(
+                custom_op.computed_type(element),
+                inputs=[i for i, name in enumerate(proto.input) if name],
+                outputs=[i for i, name in enumerate(proto.output) if name],
+                packed=[i for i, name in enumerate(proto.input) if name in packed],
+            )
+            custom_nodes.append(CustomNode(operator, ports, threads))
             del proto.attribute[:]
             proto.attribute.append(onnx.helper.make_attribute(custom_op.KEY, custom_nodes[-1].key))
-        return custom_nodes
+        return custom_nodes, list(packed.values())
 
     def _consider(self, proto: NodeProto, node: NodeInfo, stock: StockNode) -> None:
         name = self._name(proto)
@@ -98,6 +113,21 @@ class NodeSelection:
 
 def _is_related(proto: NodeProto) -> bool:
     return bool(_RELATED.search(proto.op_type))
+
+
+def _packed_weights(main: GraphProto, taken: Iterable[TakenNode]) -> dict[str, TensorProto]:
+    """The large stored tensors that only the rewritten nodes read, by name."""
+    names = {name for each in taken for name in each.proto.input}
+    stored: dict[str, TensorProto] = {}
+    for body in protos.graphs(main):
+        names -= {each.name for each in (*body.input, *body.output)}
+        stored |= {tensor.name: tensor for tensor in body.initializer}
+        for node in body.node:
+            if node.op_type == "Constant" and not names.isdisjoint(node.output):
+                stored |= {name: each.t for name, each in zip(node.output, node.attribute)}
+            elif node.domain != custom_op.DOMAIN:
+                names.difference_update(node.input)
+    return {n: t for n, t in stored.items() if n in names and math.prod(t.dims) >= _LARGE_WEIGHT}
 
 
 def _operator(proto: NodeProto, node: NodeInfo) -> NodeOperator:

@@ -5,8 +5,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnxruntime
@@ -22,7 +21,7 @@ Model = str | os.PathLike[str] | bytes
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # Azure's provider is in the default list, and takes no node.
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
-_options_lock = threading.RLock()
+_options_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _hosting(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,6 +51,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     # The base class's record of what it loads
     _model_path: str | None
     _model_bytes: Any
+    _sess_options: Any
 
     def __init__(
         self,
@@ -77,56 +77,62 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self.jitgen_nodes: list[str] = []
         self.declined_nodes: dict[str, str] = {}
         self._take = take
-        options = sess_options or onnxruntime.SessionOptions()
-        super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
+        self._holds_data_folder = False  # in its copy of the options
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
     run = _hosting(onnxruntime.InferenceSession.run)
     run_with_iobinding = _hosting(onnxruntime.InferenceSession.run_with_iobinding)
     run_with_ort_values = _hosting(onnxruntime.InferenceSession.run_with_ort_values)
 
+    def get_session_options(self) -> Any:
+        """As ONNX Runtime's. They may be used for another model."""
+        options = super().get_session_options()
+        if self._holds_data_folder:  # cleared only now, since ONNX Runtime logs that it was
+            options.add_session_config_entry(_DATA_FOLDER, "")
+            self._holds_data_folder = False
+        return options
+
     def _create_inference_session(
         self, providers: Any, provider_options: Any, disabled_optimizers: Any = None
     ) -> None:
         """The base class loads the model through this, at first and in `set_providers`."""
-        load = functools.partial(
-            super()._create_inference_session, providers, provider_options, disabled_optimizers
-        )
-        source, options = self._model_path or self._model_bytes, self._sess_options
-        with ModelFile(source) as file:
-            selection = NodeSelection(
-                file.model, self._take, options, _only_cpu(options, providers)
-            )
-            obstacle = self._hand_over(file, selection, load) if selection.taken else None
-        if obstacle:
-            selection.decline_all(obstacle)
+        arguments = providers, provider_options
+        load = functools.partial(super()._create_inference_session, *arguments, disabled_optimizers)
+        source = self._model_path or self._model_bytes
+        options = self._sess_options or onnxruntime.SessionOptions()
+        self._holds_data_folder = False
+        with _lock_of(options):
+            with ModelFile(source) as file:
+                only_cpu = _only_cpu(options, providers)
+                selection = NodeSelection(file.model, self._take, options, only_cpu)
+                obstacle = selection.taken and self._hand_over(file, selection, options, load)
+            if obstacle:
+                selection.decline_all(obstacle)
+            if not selection.taken:
+                load()
+            elif options.optimized_model_filepath:  # what is saved must load without jitgen
+                onnxruntime.InferenceSession(
+                    source, options, *arguments, disabled_optimizers=disabled_optimizers
+                )
         self.jitgen_nodes, self.declined_nodes = list(selection.taken), selection.declined
-        if not selection.taken:
-            load()
-        elif options.optimized_model_filepath:  # what is saved must load without jitgen
-            onnxruntime.InferenceSession(
-                source,
-                options,
-                providers,
-                provider_options,
-                disabled_optimizers=disabled_optimizers,
-            )
         if obstacle:
             message = f"every node stays with ONNX Runtime: {obstacle}"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _hand_over(
-        self, file: ModelFile, selection: NodeSelection, load: Callable[[], None]
+        self, file: ModelFile, selection: NodeSelection, options: Any, load: Callable[[], None]
     ) -> str | None:
         """Load the model with jitgen's nodes in it, or say why that cannot be done."""
-        options = self._sess_options
         try:
             custom_op.check_available()
         except OSError as error:
             return f"jitgen cannot be called here: {error}"
-        nodes = selection.rewrite(max(0, options.intra_op_num_threads) or jitgen.get_num_threads())
+        custom_op.register(options)
+        threads = max(0, options.intra_op_num_threads) or jitgen.get_num_threads()
+        nodes, packed_weights = selection.rewrite(threads)
         try:
-            with staged(file) as model, self._loading(model):
-                load()
+            with staged(file, packed_weights, _config_entry(options, _DATA_FOLDER)) as model:
+                self._load_instead(model, options, load)
         except Exception as error:  # ONNX Runtime's errors have no narrower base class
             custom_op.raise_escaped()
             return f"the model does not load with jitgen's nodes: {error}"
@@ -134,30 +140,31 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         weakref.finalize(self._sess, nodes.clear).atexit = False
         return None
 
-    @contextmanager
-    def _loading(self, model: StagedModel) -> Iterator[None]:
-        """Point the base class and the caller's options, which cannot be copied, at `model`."""
-        options, source = self._sess_options, (self._model_path, self._model_bytes)
-        with _options_lock, ExitStack() as undo:
-            custom_op.register(options)
-            saved_to, folder = (
-                options.optimized_model_filepath,
-                _config_entry(options, _DATA_FOLDER),
-            )
-
-            @undo.callback
-            def restore() -> None:
-                self._model_path, self._model_bytes = source
-                for each in options, self.get_session_options():  # the session has its own copy
-                    each.optimized_model_filepath = saved_to
-                    if model.data_folder:
-                        each.add_session_config_entry(_DATA_FOLDER, folder)
-
+    def _load_instead(self, model: StagedModel, options: Any, load: Callable[[], None]) -> None:
+        """`SessionOptions` cannot be copied, so the caller's are changed and then put back."""
+        given, saved_to = self._sess_options, options.optimized_model_filepath
+        source = self._model_path, self._model_bytes
+        try:
             self._model_path, self._model_bytes = model.path, model.content
-            options.optimized_model_filepath = ""
+            self._sess_options, options.optimized_model_filepath = options, ""
             if model.data_folder:
                 options.add_session_config_entry(_DATA_FOLDER, model.data_folder)
-            yield
+            load()
+        except BaseException:
+            self._sess_options = given
+            raise
+        finally:
+            self._model_path, self._model_bytes = source
+            options.optimized_model_filepath = saved_to
+            if model.data_folder and given:
+                options.add_session_config_entry(_DATA_FOLDER, "")
+        self._sess_options.optimized_model_filepath = saved_to  # now the session's own copy
+        self._holds_data_folder = bool(model.data_folder)
+
+
+def _lock_of(options: Any) -> Any:
+    """Sessions that share their options load in turn."""
+    return _options_locks.setdefault(options, threading.RLock())
 
 
 def _only_cpu(options: Any, providers: Sequence[Any] | None) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 from jitgen.interop.onnx.nodes import PartialShape
 from jitgen.interop.onnx.protos import bodies, graphs
@@ -23,16 +23,18 @@ _FIRST_IR_WITH_OVERRIDES = 4
 
 def proven(model: ModelProto) -> GraphProto:
     """A copy of the graph in which each value has its proven shape."""
-    outline = _without_overridable(model)
-    for graph in graphs(outline.graph):
+    copy = _without_overridable(model)
+    for graph in graphs(copy.graph):
         for info in (*graph.value_info, *graph.output):
             if (tensor := _tensor_type(info.type)) is not None:
                 tensor.ClearField("shape")
-    return _inferred(outline)
+    return _inferred(copy)
 
 
 def declared(model: ModelProto) -> GraphProto:
     """The same with every declared shape believed, which is good only for estimates."""
+    if not any(graph.value_info for graph in graphs(model.graph)):
+        return model.graph
     return _inferred(_without_overridable(model))
 
 
@@ -65,13 +67,13 @@ def redeclare(model: ModelProto, facts: GraphProto, taken: Iterable[NodeProto]) 
     affected = _reachable(own, successors)
     unread = {output.name for output in model.graph.output} - successors.keys()
     for graph, twin in zip(graphs(model.graph), graphs(facts), strict=True):
-        types = {info.name: info.type for info in (*twin.value_info, *twin.output, *twin.input)}
+        facts_of = {info.name: info for info in (*twin.value_info, *twin.output, *twin.input)}
         infos = [*graph.value_info, *graph.output]
         produced = {output for node in graph.node for output in node.output}.intersection(own)
         missing = produced - {info.name for info in infos}
-        infos += [graph.value_info.add(name=name) for name in sorted(missing & types.keys())]
+        infos += [graph.value_info.add(name=name) for name in sorted(missing & facts_of.keys())]
         for info in infos:
-            fact = types.get(info.name, TypeProto())
+            fact = facts_of.get(info.name, ValueInfoProto()).type
             if info.name in affected and info.name not in unread:
                 _forget_unproven(info.type, shape_of(fact))
             if info.name in produced:
@@ -108,8 +110,10 @@ def _successors(main: GraphProto) -> dict[str, list[str]]:
     successors: dict[str, list[str]] = defaultdict(list)
     for graph in graphs(main):
         for node in graph.node:
-            sources = [*node.input, *(info.name for body in bodies(node) for info in body.output)]
-            targets = [*node.output, *(info.name for body in bodies(node) for info in body.input)]
+            sources, targets = node.input[:], node.output[:]
+            for body in bodies(node):
+                sources += [info.name for info in body.output]
+                targets += [info.name for info in body.input]
             for source in filter(None, sources):
                 successors[source] += filter(None, targets)
     return dict(successors)

@@ -1,10 +1,12 @@
 """Putting a rewritten model where ONNX Runtime can load it."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from onnx import TensorProto
 
 from jitgen.interop.onnx.external_data import ExternalData
 from jitgen.interop.onnx.model_file import ModelFile
@@ -17,22 +19,24 @@ class StagedModel(NamedTuple):
 
 
 @contextmanager
-def staged(file: ModelFile) -> Iterator[StagedModel]:
-    """A file if that can be, since a model in bytes is in memory three times while it loads."""
-    data = ExternalData(file.model)
+def staged(
+    file: ModelFile, packed_weights: Sequence[TensorProto], data_folder: str
+) -> Iterator[StagedModel]:
+    """A temporary file if that can be, since bytes are in memory three times while they load.
+
+    ONNX Runtime cannot free the weights that jitgen packs. So they go to a file of their own,
+    which it maps. That is never the user's file, which may be overwritten while the session lives.
+    `data_folder` is where the session's options say that external data is, if they do.
+    """
+    data, path = ExternalData(file.model), None
     with ExitStack() as cleanup:
-        model = None
-        if file.has_large_tensors and not data:
+        if file.has_large_tensors and not data and not data_folder:
             with suppress(OSError):  # a container may have nowhere to write
-                model = _written(file, cleanup.enter_context(tempfile.TemporaryDirectory()))
-        if model is None:
-            folder = data.relocate(Path(file.path)) if data and file.path else None
-            model = StagedModel(content=b"".join(file.serialized()), data_folder=folder)
-        yield model
-
-
-def _written(file: ModelFile, folder: str) -> StagedModel:
-    path = Path(folder, "model.onnx")
-    with path.open("wb") as target:
-        target.writelines(file.serialized())
-    return StagedModel(str(path))
+                written = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
+                file.write(written, apart=packed_weights)
+                path = str(written)
+        if path:
+            yield StagedModel(path)
+        else:
+            folder = data.relocate(file.path) if data and file.path and not data_folder else None
+            yield StagedModel(content=b"".join(file.serialized()), data_folder=folder)

@@ -13,6 +13,7 @@ from typing import Any
 
 from jitgen.kernels.system import replay
 from jitgen.kernels.system.replay import NodeState
+from jitgen.runtime.machine import dispatch
 from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.pages import ExecutablePages
 from jitgen.runtime.ops.ort import c_api, callbacks, library
@@ -53,6 +54,7 @@ def check_available() -> None:
         raise OSError(f"this needs Linux on x86-64, not {sys.platform} on {platform.machine()}")
     ExecutablePages(_RET)  # a process may give up this right at any time
     _library_path()
+    dispatch.target()  # the first call runs generated code, and each run makes one
 
 
 def register(options: Any) -> None:

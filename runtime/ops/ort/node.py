@@ -3,7 +3,7 @@
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.pool import MAX_THREADS
 from jitgen.runtime.ops.ort import replay
 from jitgen.runtime.ops.ort.c_api import OrtApi
-from jitgen.runtime.ops.ort.tensors import NodeTensors
+from jitgen.runtime.ops.ort.tensors import NodePorts, NodeTensors
 
 _MOST_RECORDINGS, _MOST_SEEN = 32, 1024
 
@@ -24,17 +24,11 @@ class CustomNode:
     """Runs the graph node whose attribute holds `key`. It must outlive the session's last run."""
 
     def __init__(
-        self,
-        operator: Callable[[NodeTensors], None],
-        element: int,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        thread_count: int,
+        self, operator: Callable[[NodeTensors], None], ports: NodePorts, thread_count: int
     ) -> None:
         self.key = secrets.randbits(63)
-        present = ([i for i, name in enumerate(names) if name] for names in (inputs, outputs))
-        self._operator = operator
-        self._signature = element, next(present), next(present), min(thread_count, MAX_THREADS)
+        self._operator, self._ports, self._threads = operator, ports, min(thread_count, MAX_THREADS)
+        self._resident_weights = ports.packed
         self._idle: list[NodeTensors] = []
         self._state: Array = np.zeros(len(NodeState._fields), np.int64)
         self._recordings: list[replay.Recording] = []
@@ -51,7 +45,7 @@ class CustomNode:
         try:
             tensors = self._idle.pop()
         except IndexError:  # the first call, or another thread is in one
-            tensors = NodeTensors(api, *self._signature)
+            tensors = NodeTensors(api, self._ports, self._threads)
         tensors.context, tensors.repeatable = context, None
         token = threads.hosts.set(tensors.hosts)
         try:
@@ -59,6 +53,9 @@ class CustomNode:
         finally:
             threads.hosts.reset(token)
         self._record(tensors)
+        for position in self._resident_weights:
+            tensors.page_out(position)
+        self._resident_weights = ()
         self._idle.append(tensors)
 
     def _record(self, tensors: NodeTensors) -> None:

@@ -1,33 +1,43 @@
 """A running node's inputs and outputs, as arrays over ONNX Runtime's own memory."""
 
+import ctypes
 from collections.abc import Sequence
-from typing import Any
+from mmap import PAGESIZE
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
 from jitgen.runtime.machine import threads
+from jitgen.runtime.machine.arrays import address
 from jitgen.runtime.ops.ort.c_api import DTYPES, OrtApi, ffi
 from jitgen.runtime.ops.ort.replay import Shape
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
 
+_MADV_PAGEOUT = 21
 _MOST_AXES = 64  # NumPy's limit
 _ORIGIN = 1  # NumPy takes a buffer at address 0 for no buffer
 _MEMORY = memoryview(ffi.buffer(ffi.cast("char *", _ORIGIN), 2**62))
 
 
+class NodePorts(NamedTuple):
+    element: int  # of the outputs
+    inputs: Sequence[int]  # the positions that are not left out
+    outputs: Sequence[int]
+    packed: Sequence[int]  # of the inputs, those that only the first call should need
+
+
 class NodeTensors:
     """What an operator works on. The arrays are valid only until it returns."""
 
-    def __init__(
-        self, api: OrtApi, element: int, inputs: list[int], outputs: list[int], thread_count: int
-    ) -> None:
+    def __init__(self, api: OrtApi, ports: NodePorts, thread_count: int) -> None:
         self.context = 0
         self.hosts = threads.Hosts(thread_count, self._share)
         # Set by an operator whose call was just a shortcut, on the inputs at these positions.
         self.repeatable: tuple[Shortcut, Sequence[int]] | None = None
         self.input_shapes: dict[int, Shape] = {}
         self.output_shapes: dict[int, Shape] = {}
-        self._api, self._dtype, self._inputs, self._outputs = api, DTYPES[element], inputs, outputs
+        self._api, self._dtype = api, DTYPES[ports.element]
+        self._inputs, self._outputs = ports.inputs, ports.outputs
         self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
 
     def input(self, position: int) -> Any:
@@ -60,6 +70,13 @@ class NodeTensors:
         api.check(api.KernelContext_GetOutput(self.context, position, shape, len(shape), word))
         self.output_shapes[position] = shape
         return self._array(word[0], shape, self._dtype)
+
+    def page_out(self, position: int) -> None:
+        """Advise the system to take back an input's memory. Its values can still be read."""
+        array = self.input(position)
+        start = address(array) + -address(array) % PAGESIZE
+        length = max(0, address(array) + array.nbytes - start) // PAGESIZE * PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
     def _array(self, value: int, shape: Shape, dtype: Any) -> Any:
         self._api.check(self._api.GetTensorMutableData(value, self._word))

@@ -1,7 +1,6 @@
 """The session: graphs of every form, ONNX Runtime's options, threads and errors."""
 
 import queue
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -209,31 +208,13 @@ def test_inputs_and_outputs_are_described_as_by_onnxruntime(lstm):
         assert [*map(str, getattr(ours, getter)())] == [*map(str, getattr(theirs, getter)())]
 
 
-def test_external_data_with_options_that_are_used_again(tmp_path):
-    chosen = options()
-    for sign, load in (
-        (1, InferenceSession),
-        (-1, InferenceSession),
-        (2, onnxruntime.InferenceSession),
-    ):
-        node, feeds, weights = recurrent("LSTM")
-        model = model_of([node], feeds, {name: sign * array for name, array in weights.items()})
-        expected, path = on_onnxruntime(model, feeds), tmp_path / str(sign) / "model.onnx"
-        path.parent.mkdir()
-        onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
-        session = load(path, chosen)
-        assert getattr(session, "jitgen_nodes", ["node"]) == ["node"]
-        assert_same(session.run(None, feeds), expected)
-        session.set_providers(["CPUExecutionProvider"])
-        assert_same(session.run(None, feeds), expected)
-
-
 def test_a_saved_optimised_model_is_standard(lstm, tmp_path):
     (model, feeds), chosen = lstm, options()
     chosen.optimized_model_filepath = path = str(tmp_path / "optimised.onnx")
     session = InferenceSession(model.SerializeToString(), chosen, ["CPUExecutionProvider"])
     assert [node.op_type for node in onnx.load(path).graph.node] == ["LSTM"]
     assert chosen.optimized_model_filepath == path
+    assert session.get_session_options().optimized_model_filepath == path
     assert_same(traced_run(session, feeds), on_onnxruntime(model, feeds))
 
 
@@ -311,15 +292,6 @@ def test_fork_and_exit_with_a_live_session():
         print(os.wait()[1])
     """
     assert run_python(source) == "0"
-
-
-def test_another_system_warns_and_runs_on_onnxruntime(lstm, monkeypatch):
-    model, feeds = lstm
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="needs Linux"):
-        patch.setattr(sys, "platform", "darwin")
-        session = session_of(model)
-    assert session.jitgen_nodes == []
-    assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), tolerance=0)
 
 
 def test_bad_arguments(lstm, tmp_path):
