@@ -30,14 +30,17 @@ _EXPORTS = {
     "AUGRU": "jitgen.runtime.ops.rnn.layers",
     "Accumulate": "jitgen.runtime.ops.post_ops",
     "Binary": "jitgen.runtime.ops.post_ops",
+    "CellFunction": "jitgen.runtime.ops.rnn.cell_function",
     "ConvTranspose": "jitgen.runtime.ops.conv.api",
     "Eltwise": "jitgen.runtime.ops.post_ops",
     "GRU": "jitgen.runtime.ops.rnn.layers",
     "LSTM": "jitgen.runtime.ops.rnn.layers",
     "RNN": "jitgen.runtime.ops.rnn.layers",
+    "Recurrent": "jitgen.runtime.ops.rnn.recurrent",
     "Stream": "jitgen.runtime.ops.rnn.stream",
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
+    "cell": "jitgen.runtime.ops.rnn.cell_function",
     "conv_backward_data": "jitgen.runtime.ops.conv.api",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "conv_transpose": "jitgen.runtime.ops.conv.api",
@@ -85,13 +88,17 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.reduce.api import prod as prod
     from jitgen.runtime.ops.reduce.api import sum as sum
     from jitgen.runtime.ops.reduce.api import vector_norm as vector_norm
+    from jitgen.runtime.ops.rnn.cell_function import CellFunction as CellFunction
+    from jitgen.runtime.ops.rnn.cell_function import cell as cell
     from jitgen.runtime.ops.rnn.layers import AUGRU as AUGRU
     from jitgen.runtime.ops.rnn.layers import GRU as GRU
     from jitgen.runtime.ops.rnn.layers import LSTM as LSTM
     from jitgen.runtime.ops.rnn.layers import RNN as RNN
+    from jitgen.runtime.ops.rnn.recurrent import Recurrent as Recurrent
     from jitgen.runtime.ops.rnn.stream import Stream as Stream
 else:
-    __all__ = [name for name in _EXPORTS if name != "Stream"]  # it is there for pickles to name
+    # Those two are there for pickles to name.
+    __all__ = [name for name in _EXPORTS if name not in ("CellFunction", "Stream")]
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:

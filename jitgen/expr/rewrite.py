@@ -1,10 +1,50 @@
-"""Rewrites that make a graph cheaper, and may change the last bit of its results."""
+"""Rewrites that make a graph cheaper or more stable. They may change the last bits of results."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 from jitgen.expr import ops
 from jitgen.expr.graph import Node, ordered
+from jitgen.expr.numpy_functions import known_value, softplus
+
+
+def rebuild(roots: Iterable[Node], rule: Callable[[Node], Node]) -> list[Node]:
+    """Replace each node by `rule(node)`, after its arguments have been replaced."""
+    roots, rebuilt = [*roots], dict[Node, Node]()
+    for node in ordered(roots):
+        rebuilt[node] = rule(node.with_args(rebuilt[arg] for arg in node.args))
+    return [rebuilt[root] for root in roots]
+
+
+def stabilize_sigmoids(roots: Iterable[Node]) -> list[Node]:
+    """Find the sigmoids and softplus functions that are spelled with `exp`.
+
+    As they are written, `exp` overflows where they saturate, and their gradients become NaN.
+    """
+    return rebuild(roots, _stabilized)
+
+
+def _stabilized(node: Node) -> Node:
+    if node.op == "divide" and (power := _exp_plus_one(node.args[1])) is not None:
+        numerator, (x,) = node.args[0], power.args
+        if numerator == power:
+            return ops.sigmoid(x)
+        return ops.sigmoid(-x) if known_value(numerator) == 1 else numerator * ops.sigmoid(-x)
+    if node.op == "log" and (power := _exp_plus_one(node.args[0])) is not None:
+        return softplus(*power.args)
+    if node.op == "log1p" and node.args[0].op == "exp":
+        return softplus(*node.args[0].args)
+    if node.op == "log" and node.args[0].op == "sigmoid":
+        return -softplus(-node.args[0].args[0])
+    return node
+
+
+def _exp_plus_one(node: Node) -> Node | None:
+    """The `exp(x)` of `1 + exp(x)`."""
+    for power, one in (node.args, node.args[::-1]) if node.op == "add" else ():
+        if power.op == "exp" and known_value(one) == 1:
+            return power
+    return None
 
 
 def fuse_multiply_adds(

@@ -10,11 +10,13 @@ from typing import Final
 
 from jitgen.dtypes import F32
 from jitgen.expr.graph import Node, ordered, substitute, variable
+from jitgen.expr.ops import OPS
 from jitgen.expr.printing import describe
 from jitgen.expr.rewrite import fuse_multiply_adds
 
 # The products that a step can have, in order, and the parameter that each reads (PyTorch's names).
 PARAMETERS = {"input": "ih", "hidden": "hh", "candidate": "hh", "projection": "hr"}
+STORED_FROM_COST = 4  # the backward pass computes only cheaper operations again
 
 X = variable("x")
 H = variable("h")  # the first state, which is also the output
@@ -67,6 +69,7 @@ class Cell:
         self.next_states: Final = tuple(fuse_multiply_adds(next_states))
         self.nodes: Final = ordered(self.next_states)
         self.has_attention: Final = ATTENTION in self.nodes
+        self.cost: Final = sum(OPS[node.op].cost for node in self.nodes if node.op in OPS)
         self._repr = f"Cell{name, gates, self.next_states, diagonals}"
 
     def __repr__(self) -> str:

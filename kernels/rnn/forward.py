@@ -7,6 +7,7 @@ for each chunk of steps:
 """
 
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from jitgen.asm.arguments import layout, offset_of
@@ -271,8 +272,10 @@ class _Forward:
         places = {node: offsets[name] for name, node in phase.operands.items()}
         if 0 in phase.states and "hidden" in self.products:
             places[H] = offsets["hidden"]
+        earlier = takewhile(phase.__ne__, forward_phases(cell.graph))
+        own = set(phase.nodes).difference(*(each.nodes for each in earlier))
         for index, node in enumerate(derivative(cell.graph).recorded):
-            if phase == next(each for each in forward_phases(cell.graph) if node in each.nodes):
+            if node in own:
                 places[node] = offsets["values"] + index * cell.units
         return {node: record.skip(offset) for node, offset in places.items()}
 

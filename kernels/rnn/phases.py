@@ -14,9 +14,7 @@ from jitgen.expr.gradient import gradients
 from jitgen.expr.graph import VARIABLE, Node, constant, ordered, variable
 from jitgen.expr.ops import OPS
 from jitgen.expr.rewrite import fuse_multiply_adds
-from jitgen.kernels.rnn.cell import ATTENTION, Cell, diagonal, is_product, state
-
-_STORED_FROM_COST = 4  # a costlier operation is never computed again by the backward pass
+from jitgen.kernels.rnn.cell import ATTENTION, STORED_FROM_COST, Cell, diagonal, is_product, state
 
 DY = variable("dy")
 
@@ -120,6 +118,6 @@ def _recorded(cell: Cell, roots: list[Node]) -> list[Node]:
 
     def recomputable(node: Node) -> bool:
         is_input = node.op == VARIABLE or is_product(node)
-        return not is_input and OPS[node.op].cost < _STORED_FROM_COST
+        return not is_input and OPS[node.op].cost < STORED_FROM_COST
 
     return sorted(checkpoints(needed, available, recomputable), key=cell.nodes.index)

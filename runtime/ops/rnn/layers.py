@@ -28,7 +28,7 @@ _PICKLE_VERSION = 1
 
 class _Layer:
     _KIND: ClassVar[str]
-    _OWN_OPTIONS: ClassVar[dict[str, object]]
+    _OWN_OPTIONS: ClassVar[dict[str, object]] = {}
 
     def __init__(
         self,
@@ -52,11 +52,10 @@ class _Layer:
                 f"{type(self).__name__} has no argument {min(unknown)!r}; "
                 f"its own are {', '.join(self._OWN_OPTIONS)}"
             )
-        spec = make_spec(
-            self._KIND,
-            input_size,
-            hidden_size,
-            num_layers,
+        spec = self._make_spec(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
             bias=bias,
             batch_first=batch_first,
             bidirectional=bidirectional,
@@ -67,6 +66,12 @@ class _Layer:
             dtype=dtype,
             **cell_options,
         )
+        self._start(spec, rng)
+
+    def _make_spec(self, **arguments: Any) -> Spec:
+        return make_spec(self._KIND, **arguments)
+
+    def _start(self, spec: Spec, rng: np.random.Generator | int | None) -> None:
         # One attribute holds the parameters and all that is derived from them, so none goes stale.
         self._shortcuts = Shortcuts(_initial_weights(spec, _generator(rng)))
 
@@ -211,10 +216,10 @@ class _Layer:
 
     def __repr__(self) -> str:
         arguments = self._arguments()
-        sizes = [str(arguments.pop(name)) for name in ("input_size", "hidden_size")]
         defaults = {"num_layers": 1} | (_Layer.__init__.__kwdefaults__ or {}) | self._OWN_OPTIONS
+        required = [repr(arguments.pop(name)) for name in [*arguments] if name not in defaults]
         changed = [f"{k}={value!r}" for k, value in arguments.items() if value != defaults[k]]
-        return f"{type(self).__name__}({', '.join(sizes + changed)})"
+        return f"{type(self).__name__}({', '.join(required + changed)})"
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values only, so that a pickle outlives changes to the internals."""
@@ -228,7 +233,7 @@ class _Layer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != _PICKLE_VERSION:
             raise ValueError(f"this layer has pickle version {state['version']}; upgrade jitgen")
-        spec = make_spec(self._KIND, **state["arguments"])
+        spec = self._make_spec(**state["arguments"])
         self._shortcuts = Shortcuts(state_dict.load(spec, state["parameters"]))
         vars(self).update(state["attributes"])
 

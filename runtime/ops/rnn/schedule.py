@@ -90,7 +90,7 @@ def backward_schedule(cell: CellConfig, isa: Isa, steps: int, rows: int, threads
 
 
 def _step_cost(cell: CellConfig, rows: int) -> float:
-    gates = _GATE_COST * rows * cell.gates * cell.units
+    gates = rows * cell.units * max(_GATE_COST * cell.gates, cell.graph.cost)
     return cell.step_macs * max(rows, _LEAST_ROWS_COST) + gates
 
 

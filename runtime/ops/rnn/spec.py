@@ -1,6 +1,6 @@
 """The description of a stack of recurrent layers, and its parameters' names and shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -83,7 +83,7 @@ def suffix(layer: int, direction: int) -> str:
 
 
 def make_spec(
-    kind: str | Cell,
+    kind: str | Callable[[float | None], Cell],
     input_size: int,
     hidden_size: int,
     num_layers: int = 1,
@@ -103,7 +103,10 @@ def make_spec(
     linear_before_reset: bool = True,
     convention: str = "onednn",
 ) -> Spec:
-    """Check a layer's arguments. `kind` is a cell, or "rnn", "lstm", "gru" or "augru"."""
+    """Check a layer's arguments.
+
+    `kind` is "rnn", "lstm", "gru", "augru", or a function from the checked `clip` to a cell.
+    """
     if flag("reverse", reverse) & flag("bidirectional", bidirectional):
         raise ValueError("reverse=True runs one direction; it cannot go with bidirectional=True")
     if clip is not None and not _number("clip", clip) > 0:
@@ -120,7 +123,7 @@ def make_spec(
         "clip": None if clip is None else float(clip),
     }
     cell = CellConfig(
-        kind if isinstance(kind, Cell) else _built_in(kind, options),
+        _built_in(kind, options) if isinstance(kind, str) else kind(options["clip"]),
         integer("input_size", input_size, 1, MAX_WIDTH),
         integer("hidden_size", hidden_size, 1, MAX_WIDTH),
         options["proj_size"],

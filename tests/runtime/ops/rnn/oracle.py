@@ -1,9 +1,13 @@
 """The cells' equations in float64 PyTorch, a step at a time. Autograd differentiates them."""
 
+from types import FunctionType
+
 import numpy as np
 import torch
 
 import jitgen
+
+STATE_NAMES = ["h", "c", *(f"state {index}" for index in range(2, 64))]
 
 
 def exact(parameters, key, bias, operand, layer, name):
@@ -18,7 +22,32 @@ def as_tuple(states):
     return states if isinstance(states, tuple) else (states,)
 
 
-def step(layer, p, index, ending, x, h, c, a, product):
+class TorchAsNumpy:
+    """Lets a cell's function run on tensors, which autograd can follow."""
+
+    def __getattr__(self, name):
+        return lambda *args: getattr(torch, name)(*map(self._tensor, args))
+
+    @staticmethod
+    def _tensor(value):
+        return value if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float64)
+
+
+def custom_step(cell, zx, zh, states, diagonals):
+    function = cell.__wrapped__
+    namespace = function.__globals__ | {"np": TorchAsNumpy()}
+    for name, helper in function.__globals__.items():
+        if isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__:
+            namespace[name] = FunctionType(helper.__code__, namespace)
+    wx, uh = (torch.stack(z.chunk(cell.gates, -1)) for z in (zx, zh))
+    extra = [diagonals.reshape(cell.diagonals, 1, -1)] if cell.diagonals else []
+    on_tensors = FunctionType(function.__code__, namespace, closure=function.__closure__)
+    return as_tuple(on_tensors(wx, uh, *states, *extra))
+
+
+def step(layer, p, index, ending, x, states, a, product):
+    h, c = states[0], states[-1]
+
     def linear(which, operand, name):
         key = f"weight_{which}{ending}"
         bias = p.get(f"bias_{which}{ending}", torch.zeros(len(p[key]), dtype=torch.float64))
@@ -28,6 +57,8 @@ def step(layer, p, index, ending, x, h, c, a, product):
         return z if layer.clip is None else z.clamp(-layer.clip, layer.clip)
 
     zx, zh = linear("ih", x, "input"), linear("hh", h, "hidden")
+    if isinstance(layer, jitgen.Recurrent):
+        return custom_step(layer.cell, zx, zh, states, p.get(f"weight_ch{ending}"))
     if isinstance(layer, jitgen.RNN):
         z = clip(zx + zh)
         if layer.nonlinearity == "relu":
@@ -61,16 +92,16 @@ def run(layer, p, x, states, lengths=None, attention=None, product=exact):
         outputs = []
         for direction, source in enumerate(sources):
             ending = f"_l{index}" + "_reverse" * direction
-            h, c = (states[part][index * directions + direction] for part in (0, -1))
+            current = [state[index * directions + direction] for state in states]
             ys = [None] * steps
             for t in reversed(range(steps)) if direction or layer.reverse else range(steps):
                 a = None if attention is None else attention[t, :, None]
-                new_h, new_c = step(layer, p, index, ending, source[t], h, c, a, product)
+                new = step(layer, p, index, ending, source[t], current, a, product)
                 running = (t < lengths)[:, None]
-                h, c = torch.where(running, new_h, h), torch.where(running, new_c, c)
-                ys[t] = torch.where(running, new_h, 0)
+                current = [torch.where(running, *pair) for pair in zip(new, current)]
+                ys[t] = torch.where(running, new[0], 0)
             outputs.append(torch.stack(ys))
-            finals.append((h, c))
+            finals.append(current)
         y = sum(outputs) if layer.merge == "sum" else torch.cat(outputs, -1)
         sources = [y] * directions if layer.mix_directions else outputs
     return y, [torch.stack([final[part] for final in finals]) for part in range(len(states))]
@@ -83,6 +114,7 @@ class Problem:
         self.layer, rng = layer, np.random.default_rng(seed)
         lstm = isinstance(layer, jitgen.LSTM)
         width = (lstm and layer.proj_size) or layer.hidden_size
+        others = layer.cell.states - 1 if isinstance(layer, jitgen.Recurrent) else int(lstm)
         directions = 1 + layer.bidirectional
 
         def random(*shape):
@@ -91,7 +123,8 @@ class Problem:
         def states():
             sweeps = layer.num_layers * directions
             h = random(sweeps, rows, width) / 2
-            return (h, random(sweeps, rows, layer.hidden_size)) if lstm else h
+            rest = [random(sweeps, rows, layer.hidden_size) for _ in range(others)]
+            return (h, *rest) if rest else h
 
         self.x, self.hx, self.d_h_n = random(steps, rows, layer.input_size), states(), states()
         self.dy = random(steps, rows, width * (directions if layer.merge == "concat" else 1))
@@ -109,21 +142,27 @@ class Problem:
         x, states = tensor(self.x), [tensor(state) for state in as_tuple(self.hx)]
         attention = tensor(self.options["attention"]) if "attention" in self.options else None
         y, finals = run(self.layer, p, x, states, self.options.get("lengths"), attention, product)
-        results = {"y": y} | dict(zip("hc", finals))
+        results = {"y": y} | dict(zip(STATE_NAMES, finals))
         if gradients:
             seeds = [tensor(seed) for seed in (self.dy, *as_tuple(self.d_h_n))]
             torch.autograd.backward([y, *finals], seeds)
-            leaves = p | {"x": x, "attention": attention} | dict(zip("hc", states))
-            results = {name: leaf.grad for name, leaf in leaves.items() if leaf is not None}
+            leaves = p | {"x": x, "attention": attention} | dict(zip(STATE_NAMES, states))
+            results = {
+                name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+                for name, leaf in leaves.items()
+                if leaf is not None
+            }
         return {name: value.detach().numpy() for name, value in results.items()}
 
 
 def named_results(y, h_n):
-    return {"y": y} | dict(zip("hc", as_tuple(h_n)))
+    return {"y": y} | dict(zip(STATE_NAMES, as_tuple(h_n)))
 
 
 def named_gradients(g):
-    found = g.params | {"x": g.input, "attention": g.attention} | dict(zip("hc", as_tuple(g.hx)))
+    found = (
+        g.params | {"x": g.input, "attention": g.attention} | dict(zip(STATE_NAMES, as_tuple(g.hx)))
+    )
     return {name: value for name, value in found.items() if value is not None}
 
 
