@@ -53,7 +53,9 @@ def _half_sum_of_exponentials(x: Vec, *, subtract: bool) -> Vec:
     ratio = power_of_two(v.maximum(n * -2, -NEGLIGIBLE_EXPONENT))  # of 2^-n to 2^n
     even, odd = (1 - ratio, 1 + ratio) if subtract else (1 + ratio, 1 - ratio)
     small = even * square * polynomial(square, coefficients.COSH)
-    return scale(even + v.fma(odd, odd_polynomial(r, square, coefficients.SINH), small), n - 1)
+    rest = v.fma(odd, odd_polynomial(r, square, coefficients.SINH), small)
+    # Adding 1 last saves a rounding, but in a difference the 1 must cancel first.
+    return scale(even + rest if subtract else ratio + rest + 1, n - 1)
 
 
 def _log1p_or_log_of_twice(usual: Vec, x: Vec) -> Vec:

@@ -67,6 +67,17 @@ def test_the_angle_nearest_to_a_quarter_turn(isa, dtype, angle):
         assert_within_bound(name, [x], exact(name, x))
 
 
+@pytest.mark.parametrize(
+    ("name", "x"),
+    [("cosh", 8.011995), ("tan", 7474.913), ("erfc", 0.5516395), ("gelu", -1.4272164)],
+)
+@DISTINCT
+def test_hard_float32_arguments(isa, name, x):
+    """Found by trying every float32 in a function's busiest range."""
+    operands = [np.float32([x])]
+    assert_within_bound(name, operands, exact(name, *operands))
+
+
 @pytest.mark.parametrize("isa", ["sse41", "avx2"], indirect=True)
 @EACH_TYPE
 @EACH_FUNCTION
