@@ -3,8 +3,7 @@
 from jitgen.interop.torch.cells import GRUCell, LSTMCell, RNNCell
 from jitgen.interop.torch.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from jitgen.interop.torch.layers import AUGRU, GRU, LSTM, RNN
-from jitgen.interop.torch.packed import keep_packed_weights
-from jitgen.interop.torch.swapping import accelerate
+from jitgen.interop.torch.swapping import accelerate, keep_packed_weights, restore
 
 __all__ = [
     "AUGRU",
@@ -19,4 +18,5 @@ __all__ = [
     "RNNCell",
     "accelerate",
     "keep_packed_weights",
+    "restore",
 ]

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from jitgen.interop.torch import stack as passes
-from jitgen.interop.torch.packed import PackedWeights
 from jitgen.interop.torch.stack import Stack
-from jitgen.interop.torch.tensors import are_plain, as_array, need_gradients, objection
+from jitgen.interop.torch.tensors import as_array, objection
 from jitgen.interop.torch.workers import on_torch_threads
 from jitgen.runtime.ops.hosting import address, target
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
@@ -23,13 +22,12 @@ _Known = dict[Hashable, Shortcut | None]
 _live: _Known = {}
 
 
-def kept_weights(
-    packed: PackedWeights, stack: Stack, parameters: Sequence[Tensor]
-) -> tuple[Weights, _Known]:
+class KeptWeights:
     """Weights that stay packed, and the shortcuts that read them."""
-    return packed.get(
-        stack, parameters, lambda: (passes.weights_of(stack, parameters, reused=True), {})
-    )
+
+    def __init__(self, stack: Stack, parameters: Sequence[Tensor]) -> None:
+        self.weights = passes.weights_of(stack, parameters, reused=True)
+        self.shortcuts: _Known = {}
 
 
 def run(
@@ -37,16 +35,16 @@ def run(
     x: Tensor,
     states: Sequence[Tensor],
     parameters: Sequence[Tensor],
-    packed: PackedWeights | None,
+    kept: KeptWeights | None,
     batch_first: bool | None,
 ) -> list[Tensor] | None:
-    """The output and final states, or None if the call needs the general path or is wrong.
+    """For plain inference: the output and final states, or None if it needs the general path.
 
     With `batch_first=None` the call is a cell's: there is no axis of time, and no output.
     """
-    tensors = x, *states, *parameters
-    if not are_plain(tensors) or need_gradients(tensors) or torch.is_autocast_enabled("cpu"):
-        return None
+    # Kept weights have been checked, and are read from their own memory.
+    read_in_place = parameters if kept is None else ()
+    tensors = x, *states, *read_in_place
     try:
         key = (
             stack,
@@ -54,16 +52,11 @@ def run(
             target(),
             torch.get_num_threads(),
             *[(t.shape, t.dtype, t.is_cpu, t.is_contiguous(), t.is_neg()) for t in tensors],
-            *map(Tensor.data_ptr, parameters),
+            *map(Tensor.data_ptr, read_in_place),
         )
-    except (AttributeError, RuntimeError):  # None, or a tensor that is not dense
+    except RuntimeError:  # a tensor that is not dense
         return None
-    if packed is None:
-        weights, known = None, _live
-    elif all(p.dtype is torch.float32 and p.is_cpu for p in parameters):
-        weights, known = kept_weights(packed, stack, parameters)
-    else:
-        return None
+    weights, known = (None, _live) if kept is None else (kept.weights, kept.shortcuts)
     try:
         shortcut = known[key]
     except KeyError:

@@ -1,90 +1,151 @@
 """`RNN`, `GRU`, `LSTM` and `AUGRU`."""
 
+import operator
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from jitgen.interop.torch import dynamo, frames, recurrent, tensors
-from jitgen.interop.torch.packed import Accelerated
-from jitgen.interop.torch.stack import Call, Stack, spec_of
+from jitgen.interop.torch import dynamo, frames, recurrent, reference, tensors
+from jitgen.interop.torch.costs import Steps
+from jitgen.interop.torch.fallback import FLOAT16_TRAINING, Reason
+from jitgen.interop.torch.recurrent import Runner
+from jitgen.interop.torch.stack import Operands, Stack, layout_of, spec_of
 
 
-class _Layer(Accelerated, nn.RNNBase):
+class _Layer(recurrent.RecurrentModule, nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
-        return self._run(input, hx, None)
+        return self._dispatch(input, hx)  # type: ignore[no-any-return]
 
-    def _stack(self) -> Stack:
-        raise NotImplementedError
+    def _run_frame(self, input: Any, others: Any) -> Any:
+        if torch.compiler.is_compiling() or len(others) > 1 or self._active_dropout():
+            return None
+        weights, own = self._flat_weights, map(self._parameters.get, self._flat_weights_names)
+        if not all(map(operator.is_, weights, own)):
+            return None
+        results = self._run_in_place(input, others[0], weights, self.batch_first)
+        return results and _output_and_states(results)
+
+    def _decline(self, eager: bool, input: Any, others: Any) -> Reason | None:
+        x = _data(input)
+        training = self._trains(x, others)
+        if training and x.dtype == torch.float16 and not torch.is_autocast_enabled("cpu"):
+            return FLOAT16_TRAINING
+        if not (eager and x.ndim in (2, 3)):
+            return None
+        if x is input:
+            steps = x.shape[1 if self.batch_first and x.ndim == 3 else 0]
+            return self._decline_steps(x, steps, training, Steps.EQUAL)
+        sizes = input.batch_sizes
+        kind = Steps.EQUAL if len(sizes) and sizes[0] == sizes[-1] else Steps.RAGGED
+        if reason := self._decline_steps(x, len(sizes), training, kind):
+            layout_of(x, sizes)  # checks the sizes, which PyTorch's kernels would trust
+        return reason
+
+    def _run_stock(self, *arguments: Any) -> Any:
+        return dynamo.as_for_stock_layers(super()._run_stock)(*arguments)
+
+    def _run_jitgen(self, *arguments: Any) -> Any:
+        input, hx, *scores = arguments
+        stack, parameters, dropout = self._stack(), self._current_weights(), self._active_dropout()
+        states, kept = recurrent.given_states(stack, hx), None
+        x = _data(input)
+        if not dropout and tensors.is_plain_inference((x, *states, *parameters)):
+            if not scores or tensors.is_plain_inference([_data(scores[0])]):
+                kept = self._kept_weights(stack, parameters, x)
+            if x is input and not scores:
+                short = frames.run(stack, x, states, parameters, kept, self.batch_first)
+                if short is not None:
+                    return _output_and_states(short)
+        runner = partial(recurrent.run, names=self._flat_weights_names, kept=kept, dropout=dropout)
+        return self._run_with(runner, stack, input, states, parameters, *scores)
+
+    def _current_weights(self) -> list[Any]:
+        """The tensors that the stock `forward` would use: `_flat_weights`, unless it is stale."""
+        if not torch.compiler.is_compiling():
+            self._update_flat_weights()
+            return self._flat_weights
+        # Compiled code must not assign to the module.
+        named = self._tensors(self._flat_weights_names)
+        fresh = all(r is None or r() is w for r, w in zip(self._flat_weight_refs, named))
+        return self._flat_weights if fresh else named
+
+    def _active_dropout(self) -> float:
+        return self.dropout if self.training and self.num_layers > 1 else 0.0
 
     def _sizes(self) -> tuple[int, int, int, bool, bool]:
         return self.input_size, self.hidden_size, self.num_layers, self.bias, self.bidirectional
 
-    def _run(self, input: Any, hx: Any, attention: Any) -> tuple[Any, Any]:
-        stack, parameters = self._stack(), self._tensors(self._flat_weights_names)
-        states = recurrent.given_states(stack, hx)
+    def _run_with(
+        self,
+        runner: Runner,
+        stack: Stack,
+        input: Any,
+        states: Sequence[Tensor],
+        parameters: list[Tensor],
+        attention: Any = None,
+    ) -> tuple[Any, Any]:
+        """Check the shapes, and bring the sequences to the form that `runner` takes and back."""
+        operands = Operands(input, states, parameters, attention)
         if isinstance(input, PackedSequence):
-            results = self._run_packed(stack, input, states, parameters, attention)
-        else:
-            short = None
-            if not (self.dropout and self.training):
-                short = frames.run(stack, input, states, parameters, self._packed, self.batch_first)
-            results = short or self._run_padded(stack, input, states, parameters, attention)
-        return results[0], (results[1], results[2]) if stack.kind == "lstm" else results[1]
-
-    def _run_padded(
-        self, stack: Stack, x: Tensor, states: Any, parameters: list[Tensor], attention: Any
-    ) -> list[Any]:
-        axes = "batch, steps, " if self.batch_first else "steps, batch, "
-        recurrent.check_input(x, stack.input_size, {3: axes, 2: "steps, "})
-        scores = _scores(attention, x)
-        rows = x.shape[:-2] if self.batch_first else x.shape[1:-1]
-        recurrent.check_states(stack, states, (self._sweeps(), *rows))
-        if x.ndim == 2:
-            scores = None if scores is None else scores.unsqueeze(1)
-            call = Call(x.unsqueeze(1), [s.unsqueeze(1) for s in states], parameters, scores)
-            return [result.squeeze(1) for result in self._run_call(stack, call)]
-        if self.batch_first:
-            scores = None if scores is None else scores.t()
-            y, *finals = self._run_call(stack, Call(x.transpose(0, 1), states, parameters, scores))
-            return [y.transpose(0, 1), *finals]
-        return self._run_call(stack, Call(x, states, parameters, scores))
-
-    def _run_packed(
-        self, stack: Stack, x: PackedSequence, states: Any, parameters: list[Tensor], attention: Any
-    ) -> list[Any]:
-        data, batch_sizes, order, inverse = x
-        recurrent.check_input(data, stack.input_size, {2: "rows, "})
-        scores = None if attention is None else _scores(_packed_like(x, attention), data)
-        if states:
-            tensors.check(["hx"], states)
-            # Compiled code cannot look into batch_sizes; the operator checks the rows then.
-            compiling = torch.compiler.is_compiling()
-            rows = states[0].shape[1] if compiling else int(batch_sizes[0])
-            recurrent.check_states(stack, states, (self._sweeps(), rows))
-        if order is not None:
-            states = [state.index_select(1, order) for state in states]
-        y, *finals = self._run_call(stack, Call(data, states, parameters, scores, batch_sizes))
-        if inverse is not None:
-            finals = [final.index_select(1, inverse) for final in finals]
-        return [PackedSequence(y, batch_sizes, order, inverse), *finals]
-
-    def _run_call(self, stack: Stack, call: Call) -> list[Tensor]:
-        dropout = self.dropout if self.training else 0.0
-        return recurrent.run(stack, call, self._flat_weights_names, self._packed, dropout)
-
-    def _sweeps(self) -> int:
-        return self.num_layers * (2 if self.bidirectional else 1)
+            return _output_and_states(_run_packed(runner, stack, operands))
+        return _output_and_states(_run_padded(runner, stack, operands, self.batch_first))
 
 
 dynamo.admit(_Layer)
 
 
+def _data(sequence: Any) -> Any:
+    return sequence.data if isinstance(sequence, PackedSequence) else sequence
+
+
+def _output_and_states(results: Sequence[Any]) -> tuple[Any, Any]:
+    return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
+
+
+def _run_padded(runner: Runner, stack: Stack, given: Operands, batch_first: bool) -> list[Tensor]:
+    x, states, parameters, attention, _ = given
+    axes = "batch, steps, " if batch_first else "steps, batch, "
+    recurrent.check_input(x, stack.input_size, {3: axes, 2: "steps, "})
+    scores = _scores(attention, x)
+    rows = x.shape[:-2] if batch_first else x.shape[1:-1]
+    recurrent.check_states(stack, states, (stack.sweeps, *rows))
+    if x.ndim == 2:
+        scores = None if scores is None else scores.unsqueeze(1)
+        operands = Operands(x.unsqueeze(1), [s.unsqueeze(1) for s in states], parameters, scores)
+        return [result.squeeze(1) for result in runner(stack, operands)]
+    if batch_first:
+        scores = None if scores is None else scores.t()
+        y, *finals = runner(stack, Operands(x.transpose(0, 1), states, parameters, scores))
+        return [y.transpose(0, 1), *finals]
+    return runner(stack, Operands(x, states, parameters, scores))
+
+
+def _run_packed(runner: Runner, stack: Stack, given: Any) -> list[Any]:
+    x, states, parameters, attention, _ = given
+    data, batch_sizes, order, inverse = x
+    recurrent.check_input(data, stack.input_size, {2: "rows, "})
+    scores = None if attention is None else _scores(_packed_like(x, attention), data)
+    if states:
+        tensors.check_is_tensor("hx", states[0])
+        # Compiled code cannot look into batch_sizes; the operator checks the rows then.
+        rows = states[0].shape[1] if torch.compiler.is_compiling() else int(batch_sizes[0])
+        recurrent.check_states(stack, states, (stack.sweeps, rows))
+    if order is not None:
+        states = [state.index_select(1, order) for state in states]
+    y, *finals = runner(stack, Operands(data, states, parameters, scores, batch_sizes))
+    if inverse is not None:
+        finals = [final.index_select(1, inverse) for final in finals]
+    return [PackedSequence(y, batch_sizes, order, inverse), *finals]
+
+
 def _scores(attention: Tensor | None, x: Tensor) -> Tensor | None:
     if attention is None:
         return None
-    tensors.check(["attention"], [attention])
+    tensors.check_is_tensor("attention", attention)
     scores = attention.squeeze(-1) if attention.ndim == x.ndim else attention
     if scores.shape != x.shape[:-1]:
         raise ValueError(
@@ -157,7 +218,15 @@ class AUGRU(_Layer):
         """`attention` has a score for each of the input's steps and rows, and feeds every layer."""
         if attention is None:
             raise TypeError("an AUGRU needs attention: call it as layer(input, hx, attention)")
-        return self._run(input, hx, attention)
+        return self._dispatch(input, hx, attention)  # type: ignore[no-any-return]
+
+    def _run_stock(self, *arguments: Any) -> Any:
+        """PyTorch has no such module, so its operators stand in."""
+        input, hx, attention = arguments
+        stack, dropout = self._stack(), self._active_dropout()
+        runner = partial(recurrent.with_dropout, reference.forward, dropout=dropout)
+        states = recurrent.given_states(stack, hx)
+        return self._run_with(runner, stack, input, states, self._current_weights(), attention)
 
     def extra_repr(self) -> str:
         form = "" if self.linear_before_reset else ", linear_before_reset=False"

@@ -1,127 +1,170 @@
 """`jitgen::rnn` and `jitgen::rnn_backward`, and the same pair without the dispatcher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from jitgen.interop.torch import fallback, reference
 from jitgen.interop.torch import stack as passes
-from jitgen.interop.torch.stack import Call, Stack
+from jitgen.interop.torch.fallback import Reason
+from jitgen.interop.torch.stack import Operands, Stack
 from jitgen.interop.torch.tensors import are_plain, need_gradients
 
-_STACK_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in Stack.__annotations__.items())
+# Saved programs name these schemas, so they must never change.
+_RNN_SCHEMA = (
+    "(Tensor input, Tensor[] states, Tensor[] parameters, Tensor? attention, Tensor? batch_sizes, "
+    "bool training, str kind, int input_size, int hidden_size, int num_layers, bool bias, "
+    "bool bidirectional, int proj_size, str nonlinearity, bool linear_before_reset, "
+    "str convention) -> Tensor[]"
+)
+_RNN_BACKWARD_SCHEMA = (
+    "(Tensor workspace, Tensor[] parameters, Tensor? batch_sizes, Tensor d_output, "
+    "Tensor?[] d_finals, bool input_gradient, str kind, int input_size, int hidden_size, "
+    "int num_layers, bool bias, bool bidirectional, int proj_size, str nonlinearity, "
+    "bool linear_before_reset, str convention) -> Tensor[]"
+)
+# The last arguments of both.
+_OPTIONS = (
+    "kind", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size",
+    "nonlinearity", "linear_before_reset", "convention",
+)  # fmt: skip
+
+_DOUBLE_BACKWARD = Reason("jitgen has no double backward, which create_graph=True asks for")
+_BATCHED = Reason("jitgen has no batched gradients")
+_NO_WORKSPACE = Reason("it is float16, or was exported without gradients, so it kept no gates")
 
 
-def run(stack: Stack, call: Call) -> list[Tensor]:
+def run(stack: Stack, operands: Operands) -> list[Tensor]:
     """The output, and then each final state, recorded by autograd if it wants them."""
-    tensors = call.differentiable()
+    tensors = operands.differentiable()
     training = need_gradients(tensors)
     if not are_plain(tensors):
-        states, parameters = list(call.states), list(call.parameters)
+        x, states, parameters, attention, batch_sizes = operands
         if not torch.compiler.is_compiling() and torch._C._get_tracing_state():
             # A trace serves every grad mode, and is checked against a second made under no_grad.
             training |= any(p.requires_grad or not isinstance(p, Parameter) for p in parameters)
         results: list[Tensor] = rnn(
-            call.input, states, parameters, call.attention, call.batch_sizes, training, *stack
+            x, list(states), list(parameters), attention, batch_sizes, training, *_options(stack)
         )
         return results[:-1]
     if training:
-        return list(_EagerRnn.apply(stack, call, *tensors))  # type: ignore[no-untyped-call]
-    return passes.forward(passes.weights_of(stack, call.parameters), call)
+        return list(_EagerRnn.apply(stack, operands, *tensors))  # type: ignore[no-untyped-call]
+    return passes.forward(passes.weights_of(stack, operands.parameters), operands)
 
 
-def _keeps_workspace(call: Call, training: bool) -> bool:
-    """A float16 layer runs with gradients enabled, and refuses only the backward pass."""
-    return training and call.parameters[0].dtype != torch.float16
+def _options(stack: Stack) -> list[Any]:
+    return [getattr(stack, name) for name in _OPTIONS]
 
 
-def _forward(stack: Stack, call: Call, training: bool, *, repeatable: bool) -> list[Tensor]:
+def _stack_of(options: Sequence[Any]) -> Stack:
+    return Stack(**dict(zip(_OPTIONS, options, strict=True)))
+
+
+def _keeps_workspace(operands: Operands, training: bool) -> bool:
+    return training and operands.parameters[0].dtype != torch.float16
+
+
+def _forward(stack: Stack, operands: Operands, training: bool, *, repeatable: bool) -> list[Tensor]:
     """The output, each final state, and the workspace."""
-    weights = passes.weights_of(stack, call.parameters)
-    if not _keeps_workspace(call, training):
-        return [*passes.forward(weights, call), torch.empty(0, dtype=torch.uint8)]
-    workspace = passes.new_workspace(stack, call)
+    weights = passes.weights_of(stack, operands.parameters)
+    if not _keeps_workspace(operands, training):
+        return [*passes.forward(weights, operands), torch.empty(0, dtype=torch.uint8)]
+    workspace = passes.new_workspace(stack, operands)
     if repeatable:  # the kernels leave gaps, and an operator's results must not vary
         workspace.zero_()
-    return [*passes.forward(weights, call, workspace), workspace]
+    return [*passes.forward(weights, operands, workspace), workspace]
 
 
-def _remember(ctx: Any, stack: Stack, call: Call, results: Sequence[Tensor]) -> None:
+def _remember(ctx: Any, stack: Stack, operands: Operands, results: Sequence[Tensor]) -> None:
+    """The kernels need the workspace, `batch_sizes` and the parameters; the reference, the rest."""
+    x, states, parameters, attention, batch_sizes = operands
+    rest = [t.clone() if t is not None and t.is_inference() else t for t in (x, attention, *states)]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(results[-1], call.batch_sizes, *call.parameters)
-    ctx.stack, ctx.output_shape = stack, results[0].shape
-    ctx.input_gradient, ctx.given_states = call.input.requires_grad, len(call.states)
+    ctx.save_for_backward(results[-1], batch_sizes, *parameters, *rest)
+    ctx.stack, ctx.output_shape, ctx.kernel_tensors = stack, results[0].shape, 2 + len(parameters)
+    ctx.input_gradient, ctx.given_states = x.requires_grad, len(states)
 
 
-def _gradients(
-    ctx: Any, d_output: Tensor | None, d_finals: Sequence[Tensor | None]
-) -> tuple[Tensor | None, list[Tensor], list[Tensor], Tensor | None]:
-    """Of the input, the given states, the parameters and the attention."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "jitgen's recurrent layers have no double backward, which create_graph=True asks for; "
-            "use torch.nn's own layer for gradients of gradients"
-        )
-    workspace, batch_sizes, *parameters = ctx.saved_tensors
+def _saved_for_kernels(ctx: Any) -> tuple[list[Any], list[Any] | RuntimeError]:
+    """Also the other saved tensors, or the error that says that one was written to since."""
+    count = ctx.kernel_tensors
+    try:
+        saved = ctx.saved_tensors
+    except RuntimeError as error:
+        if "inplace" not in str(error) or not hasattr(ctx._raw_saved_tensors[0], "unpack"):
+            raise
+        return [tensor.unpack() for tensor in ctx._raw_saved_tensors[:count]], error
+    return list(saved[:count]), list(saved[count:])
+
+
+def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Of `Operands.differentiable`."""
+    (workspace, batch_sizes, *parameters), others = _saved_for_kernels(ctx)
+    plain = are_plain([workspace, *d_results])
+    if reason := _reason_for_reference(workspace, d_results, plain):
+        if isinstance(others, RuntimeError):
+            raise others
+        x, attention, *states = others
+        operands = Operands(x, states, parameters, attention, batch_sizes)
+        fallback.report_backward(ctx.stack.kind, reason)
+        return reference.gradients(ctx.stack, operands, d_results)
+    d_output, *d_finals = d_results
     if d_output is None:
         d_output = parameters[0].new_zeros(ctx.output_shape[-1]).expand(ctx.output_shape)
-    arguments = workspace, parameters, batch_sizes, d_output, list(d_finals), ctx.input_gradient
-    if are_plain([workspace, d_output, *d_finals]) and _has_storage([d_output, *d_finals]):
+    arguments = workspace, parameters, batch_sizes, d_output, d_finals, ctx.input_gradient
+    if plain:
         d_input, *rest = passes.backward(ctx.stack, *arguments)
     else:
-        d_input, *rest = rnn_backward(*arguments, *ctx.stack)
-    d_attention = rest.pop() if ctx.stack.kind == "augru" else None
-    d_states, d_parameters = rest[: ctx.given_states], rest[len(d_finals) :]
-    return d_input if ctx.input_gradient else None, d_states, d_parameters, d_attention
+        d_input, *rest = rnn_backward(*arguments, *_options(ctx.stack))
+    d_states, d_parameters_and_attention = rest[: ctx.given_states], rest[len(d_finals) :]
+    return [d_input if ctx.input_gradient else None, *d_states, *d_parameters_and_attention]
 
 
-def _has_storage(gradients: Sequence[Tensor | None]) -> bool:
-    """Those of `is_grads_batched=True` look like ordinary tensors, but have none."""
-    return all(gradient is None or torch._C._has_storage(gradient) for gradient in gradients)
+def _reason_for_reference(
+    workspace: Tensor, d_results: Sequence[Tensor | None], plain: bool
+) -> Reason | None:
+    if torch.is_grad_enabled():
+        return _DOUBLE_BACKWARD
+    if not plain:
+        return fallback.context_reason()
+    # Those of `is_grads_batched=True` look like ordinary tensors, but have no storage.
+    if not all(d is None or torch._C._has_storage(d) for d in d_results):
+        return _BATCHED
+    if not workspace.numel() and any(d is not None and d.numel() for d in d_results[:1]):
+        return _NO_WORKSPACE
+    return None
 
 
 class _EagerRnn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stack: Stack, call: Call, *_tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _forward(stack, call, training=True, repeatable=False)
-        _remember(ctx, stack, call, results)
+    def forward(ctx: Any, stack: Stack, operands: Operands, *_: Tensor) -> tuple[Tensor, ...]:
+        results = _forward(stack, operands, training=True, repeatable=False)
+        _remember(ctx, stack, operands, results)
         return tuple(results[:-1])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        d_input, d_states, d_parameters, d_attention = _gradients(ctx, gradients[0], gradients[1:])
-        return None, None, d_input, *d_states, *d_parameters, d_attention
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx, d_results)
 
 
-def _operator(name: str, tensors: str) -> Callable[[Callable[..., Any]], Any]:
-    schema = f"({tensors}, {_STACK_SCHEMA}) -> Tensor[]"
-    return torch.library.custom_op(name, mutates_args=(), device_types="cpu", schema=schema)
+def _parsed(arguments: Sequence[Any]) -> tuple[Stack, Operands, bool]:
+    x, states, parameters, attention, batch_sizes, training, *options = arguments
+    return _stack_of(options), Operands(x, states, parameters, attention, batch_sizes), training
 
 
-def _parsed(arguments: Sequence[Any]) -> tuple[Stack, Call, bool]:
-    count = len(Call._fields)
-    return Stack(*arguments[count + 1 :]), Call(*arguments[:count]), arguments[count]
-
-
-@_operator(
-    "jitgen::rnn",
-    "Tensor input, Tensor[] states, Tensor[] parameters, Tensor? attention, Tensor? batch_sizes, "
-    "bool training",
-)
+@torch.library.custom_op("jitgen::rnn", mutates_args=(), device_types="cpu", schema=_RNN_SCHEMA)
 def rnn(*arguments: Any) -> list[Tensor]:
     return _forward(*_parsed(arguments), repeatable=True)
 
 
-@_operator(
-    "jitgen::rnn_backward",
-    "Tensor workspace, Tensor[] parameters, Tensor? batch_sizes, Tensor d_output, "
-    "Tensor?[] d_finals, bool input_gradient",
+@torch.library.custom_op(
+    "jitgen::rnn_backward", mutates_args=(), device_types="cpu", schema=_RNN_BACKWARD_SCHEMA
 )
 def rnn_backward(*arguments: Any) -> list[Tensor]:
-    count = len(Stack._fields)
-    return passes.backward(Stack(*arguments[-count:]), *arguments[:-count])
+    return passes.backward(_stack_of(arguments[-len(_OPTIONS) :]), *arguments[: -len(_OPTIONS)])
 
 
 def _fake_states(
@@ -129,24 +172,23 @@ def _fake_states(
 ) -> list[Tensor]:
     shaped = [t for t in known if t is not None] if packed else [sequence]
     rows = shaped[0].shape[1] if shaped else torch.library.get_ctx().new_dynamic_size()
-    sweeps = stack.num_layers * (1 + stack.bidirectional)
-    return [sequence.new_empty(sweeps, rows, width) for width in stack.state_widths()]
+    return [sequence.new_empty(stack.sweeps, rows, width) for width in stack.state_widths()]
 
 
 def _fake_rnn(*arguments: Any) -> list[Tensor]:
-    stack, call, training = _parsed(arguments)
-    x, dtype = call.input, call.parameters[0].dtype
-    slots = x.numel() // stack.input_size if _keeps_workspace(call, training) else 0
+    stack, operands, training = _parsed(arguments)
+    x, dtype = operands.input, operands.parameters[0].dtype
+    slots = x.numel() // stack.input_size if _keeps_workspace(operands, training) else 0
     return [
         x.new_empty(*x.shape[:-1], passes.spec_of(stack, dtype).outputs),
-        *_fake_states(stack, x, call.batch_sizes is not None, call.states),
+        *_fake_states(stack, x, operands.batch_sizes is not None, operands.states),
         x.new_empty(slots * passes.slot_bytes(stack, dtype), dtype=torch.uint8),
     ]
 
 
 def _fake_rnn_backward(*arguments: Any) -> list[Tensor]:
     _, parameters, batch_sizes, d_output, d_finals, input_gradient, *options = arguments
-    stack, like, places = Stack(*options), d_output.float(), d_output.shape[:-1]
+    stack, like, places = _stack_of(options), d_output.float(), d_output.shape[:-1]
     return [
         like.new_empty((*places, stack.input_size) if input_gradient else 0),
         *_fake_states(stack, like, batch_sizes is not None, d_finals),
@@ -156,13 +198,16 @@ def _fake_rnn_backward(*arguments: Any) -> list[Tensor]:
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    stack, call, _ = _parsed(inputs)
-    _remember(ctx, stack, call, output)
+    stack, operands, _ = _parsed(inputs)
+    _remember(ctx, stack, operands, output)
     ctx.set_materialize_grads(True)  # a packed batch's size is known only from the states
 
 
-def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return *_gradients(ctx, gradients[0], gradients[1:-1]), None, None, *[None] * len(ctx.stack)
+def _backward(ctx: Any, d_outputs: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    d_input, *rest = _gradients(ctx, d_outputs[:-1])
+    d_attention = rest.pop() if ctx.stack.kind == "augru" else None
+    d_states, d_parameters = rest[: ctx.given_states], rest[ctx.given_states :]
+    return d_input, d_states, d_parameters, d_attention, None, None, *[None] * len(_OPTIONS)
 
 
 rnn.register_fake(_fake_rnn)

@@ -1,26 +1,61 @@
-"""The opt-in that keeps packed weights between inference calls."""
+"""Keeping a module's packed weights between calls, without ever using stale ones."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-Model = TypeVar("Model", bound=nn.Module)
+from jitgen.interop.torch import tensors
+from jitgen.interop.torch.fallback import Accelerated
+
 Form = TypeVar("Form")
+Packer = Callable[[Sequence[Tensor]], Form]
+
+# A snapshot and its packed form triple the weights' memory, which was not asked for.
+MOST_COMPARED_BYTES = 2**25
+
+
+class _OptimiserSteps:
+    """Fused optimisers write to parameters without raising their versions."""
+
+    def __init__(self) -> None:
+        self._stepped, self._generation = False, 0
+        register_optimizer_step_post_hook(self._after_step)
+
+    def _after_step(self, *_: Any) -> None:
+        self._stepped = True  # a count would have a compiled step compile again each time
+
+    def generation(self) -> int:
+        """A number that changes after any optimiser has taken a step."""
+        if self._stepped:
+            self._generation += 1
+            self._stepped = False
+        return self._generation
+
+
+_optimiser_steps = functools.cache(_OptimiserSteps)  # no hook until weights are kept
 
 
 class PackedWeights:
-    """What was last made of a module's parameters, kept until PyTorch sees them change."""
+    """For `keep_packed_weights`: valid until PyTorch counts a change, or an optimiser steps.
+
+    Pickles name this class, so it must stay here.
+    """
 
     def __init__(self) -> None:
         self._kept: tuple[Hashable, list[Tensor], Any] | None = None
 
-    def get(self, options: Hashable, tensors: Sequence[Tensor], make: Callable[[], Form]) -> Form:
-        key = options, *[(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
-        kept = self._kept
+    def get(self, options: Hashable, weights: Sequence[Tensor], pack: Packer[Form]) -> Form:
+        versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in weights]
+        key, kept = (options, _optimiser_steps().generation(), *versions), self._kept
         if kept is None or kept[0] != key:
             # Holding the memory means that no other tensor can turn up at the same address.
-            kept = self._kept = key, [tensor.detach() for tensor in tensors], make()
+            held = [tensor.detach() for tensor in weights]
+            kept = self._kept = key, held, pack(held)
         form: Form = kept[2]
         return form
 
@@ -31,33 +66,61 @@ class PackedWeights:
         return PackedWeights, ()
 
 
-class Accelerated(nn.Module):
-    """A module that jitgen runs. It needs no state, so a stock module can take on its class."""
+class _Snapshot(NamedTuple):
+    """The default: valid while the weights equal a copy, which is quicker to see than to pack."""
+
+    key: Hashable
+    contents: list[bytearray]
+    form: Any
+
+
+_snapshots: WeakKeyDictionary[nn.Module, _Snapshot] = WeakKeyDictionary()
+
+
+class KeepsWeights(Accelerated):
+    """A module whose weights jitgen packs."""
 
     _packed: PackedWeights | None = None
 
-    def _tensors(self, names: Sequence[str]) -> list[Tensor]:
-        """Parameters, or what a parametrization or a hook has put in their place."""
-        own: dict[str, Any] = self._parameters
-        return [own[name] if name in own else getattr(self, name) for name in names]
+    def _trusts_versions(self, weights: Sequence[Tensor]) -> bool:
+        """Computed weights, such as those of `weight_norm`, are new tensors at every call."""
+        return self._packed is not None and all(type(w) is nn.Parameter for w in weights)
+
+    def _kept(
+        self, options: Hashable, weights: Sequence[Tensor], pack: Packer[Form]
+    ) -> Form | None:
+        """What `pack` made of equal weights, or None if these are not worth keeping.
+
+        The weights are plain and dense. `pack` gets tensors that last as long as its result.
+        """
+        if self._packed is not None and self._trusts_versions(weights):
+            return self._packed.get(options, weights, pack)
+        if sum(weight.nbytes for weight in weights) > MOST_COMPARED_BYTES:
+            return None
+        views = [view for weight in weights if (view := tensors.as_bytes(weight))]
+        if len(views) < len(weights):
+            return None
+        key = options, *[(w.shape, w.stride(), w.dtype) for w in weights]
+        kept = _snapshots.get(self)
+        if kept is None or kept.key != key or kept.contents != views:
+            contents = [bytearray(view) for view in views]
+            copies = [
+                torch.frombuffer(content, dtype=w.dtype).as_strided(w.shape, w.stride())
+                for content, w in zip(contents, weights)
+            ]
+            kept = _snapshots[self] = _Snapshot(key, contents, pack(copies))
+        form: Form = kept.form
+        return form
+
+    def _forget_weights(self) -> None:
+        _snapshots.pop(self, None)
+        if self._packed is not None:
+            self._packed.forget()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._forget_weights()  # `.to()` should free the old ones
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if self._packed is not None:  # parameters made in inference mode count no versions
-            self._packed.forget()
+        self._forget_weights()  # parameters made in inference mode count no versions
         super()._load_from_state_dict(*args, **kwargs)
-
-
-def keep_packed_weights(model: Model, keep: bool = True) -> Model:
-    """Have the jitgen modules in `model` pack their weights once for calls without gradients.
-
-    A write that PyTorch does not count, such as one through `.data`, then goes unnoticed until
-    this is called again. Returns `model`.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-    modules = [module for module in model.modules() if isinstance(module, Accelerated)]
-    if keep and not modules:
-        raise ValueError("model has no jitgen modules; call accelerate(model) first")
-    for module in modules:
-        module._packed = PackedWeights() if keep else None
-    return model

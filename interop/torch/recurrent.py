@@ -1,15 +1,61 @@
 """What the recurrent layers and cells share: their checks, autocast, dropout and kept weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jitgen.interop.torch import frames, operators, tensors
+from jitgen.interop.torch import costs, frames, operators, tensors
 from jitgen.interop.torch import stack as passes
-from jitgen.interop.torch.packed import PackedWeights
-from jitgen.interop.torch.stack import Call, Stack
+from jitgen.interop.torch.fallback import SLOWER, Reason
+from jitgen.interop.torch.frames import KeptWeights
+from jitgen.interop.torch.packed import KeepsWeights
+from jitgen.interop.torch.stack import Operands, Stack
+
+# Gives the output, and then each final state.
+Runner = Callable[[Stack, Operands], list[Tensor]]
+
+
+class RecurrentModule(KeepsWeights):
+    input_size: int
+
+    def _stack(self) -> Stack:
+        raise NotImplementedError
+
+    def _run_in_place(
+        self, x: Any, hx: Any, parameters: list[Any], batch_first: bool | None
+    ) -> list[Tensor] | None:
+        """`frames.run`, if the weights need no comparing. The arguments may be anything."""
+        stack = self._stack()
+        pair = stack.kind == "lstm" and type(hx) is tuple and len(hx) == 2
+        states = () if hx is None else hx if pair else (hx,)
+        plain = tensors.is_plain_inference((x, *states, *parameters))
+        if not (plain and x.dtype is torch.float32 and x.is_cpu):
+            return None
+        kept = (
+            self._kept_weights(stack, parameters, x) if self._trusts_versions(parameters) else None
+        )
+        return frames.run(stack, x, states, parameters, kept, batch_first)
+
+    def _decline_steps(
+        self, x: Tensor, steps: int, training: bool, kind: costs.Steps
+    ) -> Reason | None:
+        slots, half = x.numel() // (self.input_size or 1), x.dtype != torch.float32
+        # Under autocast, the results' dtype would come to depend on the size of the call.
+        slower = costs.recurrence_is_slower(self._stack(), steps, slots, kind, half, training)
+        return SLOWER if slower and not torch.is_autocast_enabled("cpu") else None
+
+    def _kept_weights(
+        self, stack: Stack, parameters: Sequence[Tensor], x: Tensor
+    ) -> KeptWeights | None:
+        """For plain inference. None if this call should read the parameters themselves."""
+        slots = x.numel() // (stack.input_size or 1)
+        if not (self._trusts_versions(parameters) or passes.packs_weights(stack, x.dtype, slots)):
+            return None
+        if any(map(tensors.objection, parameters)):
+            return None
+        return self._kept(stack, parameters, lambda weights: KeptWeights(stack, weights))
 
 
 def given_states(stack: Stack, hx: Any) -> Sequence[Tensor]:
@@ -24,15 +70,16 @@ def given_states(stack: Stack, hx: Any) -> Sequence[Tensor]:
 
 def check_input(x: Tensor, width: int, layouts: dict[int, str]) -> None:
     """`layouts` names the axes before the last, for each number of axes."""
-    tensors.check(["input"], [x])
+    tensors.check_is_tensor("input", x)
     if x.ndim not in layouts or x.shape[-1] != width:
         shapes = " or ".join(f"({axes}{width})" for axes in layouts.values())
         raise ValueError(f"input must have shape {shapes}; got {tuple(x.shape)}")
 
 
 def check_states(stack: Stack, states: Sequence[Tensor], leading: Sequence[int]) -> None:
-    names = ["hx[0]", "hx[1]"] if stack.kind == "lstm" else ["hx"]
-    tensors.check(names, states)
+    names = _state_names(stack)
+    for name, state in zip(names, states):
+        tensors.check_is_tensor(name, state)
     for name, state, width in zip(names, states, stack.state_widths()):
         if state.shape != (*leading, width):
             raise ValueError(
@@ -40,48 +87,51 @@ def check_states(stack: Stack, states: Sequence[Tensor], leading: Sequence[int])
             )
 
 
+def _state_names(stack: Stack) -> list[str]:
+    return ["hx[0]", "hx[1]"] if stack.kind == "lstm" else ["hx"]
+
+
 def run(
     stack: Stack,
-    call: Call,
+    operands: Operands,
     names: Sequence[str],
-    packed: PackedWeights | None,
+    kept: KeptWeights | None,
     dropout: float = 0.0,
 ) -> list[Tensor]:
     """The output, and then each final state. `names` are the parameters'."""
-    tensors.check(names, call.parameters)
+    states = _state_names(stack)[: len(operands.states)]
+    tensors.check(["input", *states, *names, "attention"], operands.differentiable())
     if torch.is_autocast_enabled("cpu"):
-        call, packed = _autocast(call), None
-    tensors.check_same_dtype([*names, "input"], [*call.parameters, call.input])
-    if dropout and stack.num_layers > 1:
-        return _with_dropout(stack, call, dropout)
-    if packed is not None:
-        operands = call.differentiable()
-        if tensors.are_plain(operands) and not tensors.need_gradients(operands):
-            return passes.forward(frames.kept_weights(packed, stack, call.parameters)[0], call)
-    return operators.run(stack, call)
+        operands = _autocast(operands)
+    tensors.check_same_dtype([*names, "input"], [*operands.parameters, operands.input])
+    if kept is not None:
+        return passes.forward(kept.weights, operands)
+    return with_dropout(operators.run, stack, operands, dropout)
 
 
-def _autocast(call: Call) -> Call:
+def _autocast(operands: Operands) -> Operands:
     """States and attention are read as they are. Float16 has no gradients, so float32 stands in."""
     dtype = torch.bfloat16 if torch.get_autocast_dtype("cpu") == torch.bfloat16 else torch.float32
-    parameters = [parameter.to(dtype) for parameter in call.parameters]
-    return Call(call.input.to(dtype), call.states, parameters, call.attention, call.batch_sizes)
+    x, states, parameters, attention, batch_sizes = operands
+    return Operands(x.to(dtype), states, [p.to(dtype) for p in parameters], attention, batch_sizes)
 
 
-def _with_dropout(stack: Stack, call: Call, dropout: float) -> list[Tensor]:
-    """A layer at a time, drawing the same masks as torch.nn does."""
-    x, finals = call.input, []
-    count, directions = len(call.parameters) // stack.num_layers, 2 if stack.bidirectional else 1
+def with_dropout(runner: Runner, stack: Stack, operands: Operands, dropout: float) -> list[Tensor]:
+    """Dropout takes a layer at a time, and draws the same masks as torch.nn does."""
+    if not dropout or stack.num_layers == 1:
+        return runner(stack, operands)
+    x, initial, parameters, attention, batch_sizes = operands
+    count, directions, finals = len(parameters) // stack.num_layers, stack.directions, []
     for layer in range(stack.num_layers):
         width = directions * stack.state_widths()[0] if layer else stack.input_size
-        x, *states = operators.run(
+        x, *states = runner(
             Stack(stack.kind, width, stack.hidden_size, 1, *stack[4:]),
-            Call(
+            Operands(
                 torch.nn.functional.dropout(x, dropout) if layer else x,
-                [state[layer * directions : (layer + 1) * directions] for state in call.states],
-                call.parameters[layer * count : (layer + 1) * count],
-                call.attention,
-                call.batch_sizes,
+                [state[layer * directions : (layer + 1) * directions] for state in initial],
+                parameters[layer * count : (layer + 1) * count],
+                attention,
+                batch_sizes,
             ),
         )
         finals.append(states)

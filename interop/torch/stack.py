@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitgen.interop.torch.errors import InconsistentTensorsError
 from jitgen.interop.torch.tensors import NUMPY_TYPES, as_array, as_tensor
 from jitgen.interop.torch.workers import on_torch_threads
 from jitgen.runtime.ops.hosting import Array, arrays
@@ -35,13 +36,22 @@ class Stack(NamedTuple):
     linear_before_reset: bool = True
     convention: str = "onednn"
 
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def sweeps(self) -> int:
+        """Layers times directions: the length of a state's first axis."""
+        return self.num_layers * self.directions
+
     def state_widths(self) -> list[int]:
         if self.kind == "lstm":
             return [self.proj_size or self.hidden_size, self.hidden_size]
         return [self.hidden_size]
 
 
-class Call(NamedTuple):
+class Operands(NamedTuple):
     """With `batch_sizes`, the input, the attention and the output are a `PackedSequence`'s data."""
 
     input: Tensor
@@ -53,6 +63,12 @@ class Call(NamedTuple):
     def differentiable(self) -> list[Tensor]:
         scores = [] if self.attention is None else [self.attention]
         return [self.input, *self.states, *self.parameters, *scores]
+
+    def with_differentiable(self, tensors: Sequence[Tensor]) -> "Operands":
+        """The same operands, with others in place of `differentiable()`."""
+        x, *rest = tensors
+        attention, count = None if self.attention is None else rest.pop(), len(self.states)
+        return Operands(x, rest[:count], rest[count:], attention, self.batch_sizes)
 
 
 @lru_cache(maxsize=256)
@@ -66,14 +82,24 @@ def slot_bytes(stack: Stack, dtype: torch.dtype) -> int:
     return core.workspace_bytes(spec_of(stack, dtype), 1)
 
 
+@lru_cache(maxsize=1024)
+def packs_weights(stack: Stack, dtype: torch.dtype, slots: int) -> bool:
+    """Whether a call on so many steps times rows is too large to read the parameters in place."""
+    return dtype in NUMPY_TYPES and Weights(spec_of(stack, dtype), {}, reused=False).worth_packing(
+        slots
+    )
+
+
 def weights_of(stack: Stack, parameters: Sequence[Tensor], *, reused: bool = False) -> Weights:
     """Views of the parameters, which the caller keeps alive."""
     spec = spec_of(stack, parameters[0].dtype)
-    shapes = spec.parameter_shapes().items()
-    views = {
-        name: inputs.shaped(name, as_array(parameter), shape)
-        for (name, shape), parameter in zip(shapes, parameters, strict=True)
-    }
+    views = {}
+    for (name, shape), parameter in zip(spec.parameter_shapes().items(), parameters, strict=True):
+        if parameter.shape != shape:
+            raise InconsistentTensorsError(
+                f"{name} must have shape {shape}; got {tuple(parameter.shape)}"
+            )
+        views[name] = as_array(parameter)
     return Weights(spec, views, reused=reused)
 
 
@@ -81,10 +107,10 @@ def weights_of(stack: Stack, parameters: Sequence[Tensor], *, reused: bool = Fal
 _spare: deque[Array] = deque(maxlen=_SPARE_WORKSPACES)
 
 
-def new_workspace(stack: Stack, call: Call) -> Tensor:
+def new_workspace(stack: Stack, operands: Operands) -> Tensor:
     """Uninitialised bytes for `forward`. They are used again once autograd lets go of them."""
-    slots = call.input.shape[:-1].numel()
-    size = slots * slot_bytes(stack, call.parameters[0].dtype)
+    slots = operands.input.shape[:-1].numel()
+    size = slots * slot_bytes(stack, operands.parameters[0].dtype)
     if size not in _SPARE_SIZES:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     buffer = _spare_buffer(size)
@@ -105,23 +131,26 @@ def _spare_buffer(size: int) -> Array:
     return arrays.aligned_empty(size, np.uint8)
 
 
-def _layout(sequence: Tensor, batch_sizes: Tensor | None) -> inputs.Layout:
+def layout_of(sequence: Tensor, batch_sizes: Tensor | None) -> inputs.Layout:
     if batch_sizes is None:
         return inputs.Layout(sequence.shape[0], sequence.shape[1], True, False)
-    return inputs.unpadded_layout(batch_sizes.tolist(), len(sequence))
+    try:
+        return inputs.unpadded_layout(batch_sizes.tolist(), len(sequence))
+    except ValueError as error:
+        raise InconsistentTensorsError(*error.args) from None
 
 
 @on_torch_threads
-def forward(weights: Weights, call: Call, workspace: Tensor | None = None) -> list[Tensor]:
+def forward(weights: Weights, operands: Operands, workspace: Tensor | None = None) -> list[Tensor]:
     """The output, and then each final state."""
     y, finals = core.forward(
         weights,
-        as_array(call.input),
-        core_states(call.states),
+        as_array(operands.input),
+        core_states(operands.states),
         None,
-        None if call.attention is None else as_array(call.attention),
+        None if operands.attention is None else as_array(operands.attention),
         workspace=None if workspace is None else as_array(workspace),
-        layout=_layout(call.input, call.batch_sizes),
+        layout=layout_of(operands.input, operands.batch_sizes),
     )
     return [as_tensor(y), *_state_tensors(finals)]
 
@@ -146,7 +175,7 @@ def backward(
     gradients = core.backward(
         weights_of(stack, parameters),
         as_array(workspace),
-        _layout(d_output, batch_sizes),
+        layout_of(d_output, batch_sizes),
         None,
         as_array(d_output),
         core_states(d_finals),

@@ -1,16 +1,20 @@
-"""`accelerate`: giving a model's modules jitgen's classes, and nothing else new."""
+"""`accelerate` and `restore`, which change the classes of a model's modules and nothing else."""
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from jitgen.interop.torch import cells, conv, layers, tensors
-from jitgen.interop.torch.packed import Accelerated, Model
+from jitgen.interop.torch.fallback import Accelerated
+from jitgen.interop.torch.packed import KeepsWeights, PackedWeights
 from jitgen.runtime.ops.rnn.spec import MAX_LAYERS, MAX_WIDTH
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.RNN: layers.RNN,
@@ -23,6 +27,8 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.ConvTranspose2d: conv.ConvTranspose2d,
     nn.ConvTranspose3d: conv.ConvTranspose3d,
 }
+# The other way round. It grows as users' subclasses are accelerated.
+_originals = {accelerated: stock for stock, accelerated in _REPLACEMENTS.items()}
 
 
 def accelerate(model: Model) -> Model:
@@ -31,20 +37,73 @@ def accelerate(model: Model) -> Model:
     Each module stays the same object, with its parameters, hooks and attributes. One warning names
     the modules of these kinds that were left alone, and says why.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     left = []
-    for name, module in model.named_modules():
+    for name, module in _named_modules(model):
         stock = _stock_class(type(module))
         if stock is None or isinstance(module, Accelerated):
             continue
         if reason := _objection(module, stock):
-            left.append(f"\n  {name or 'the model itself'} ({type(module).__name__}): {reason}")
+            left.append(_line(name, module, reason))
         else:
-            module.__class__ = _new_class(module)
+            module.__class__ = _changed_class(module, _accelerated_class)
     if left:
         warnings.warn(f"accelerate left these modules to PyTorch:{''.join(left)}", stacklevel=2)
     return model
+
+
+def restore(model: Model) -> Model:
+    """Give the jitgen modules of `model` their stock classes back, and return it.
+
+    As with `accelerate`, each stays the same object, and one warning names those that were left.
+    """
+    left = []
+    for name, module in _named_modules(model):
+        if not isinstance(module, KeepsWeights):
+            continue
+        if _unparametrized_class(module) in _originals:
+            module._forget_weights()
+            vars(module).pop("_packed", None)
+            module.__class__ = _changed_class(module, _originals.__getitem__)
+        else:
+            left.append(_line(name, module, "it has no stock class"))
+    if left:
+        warnings.warn(f"restore left these modules to jitgen:{''.join(left)}", stacklevel=2)
+    return model
+
+
+def keep_packed_weights(model: Model, keep: bool = True) -> Model:
+    """Have the jitgen modules in `model` pack their weights once for calls without gradients.
+
+    A write that neither PyTorch counts nor an optimiser makes, such as one through `.data`, then
+    goes unnoticed until this is called again. Returns `model`.
+    """
+    modules = [module for _, module in _named_modules(model) if isinstance(module, KeepsWeights)]
+    if keep and not modules:
+        raise ValueError("model has no jitgen modules; call accelerate(model) first")
+    for module in modules:
+        module._forget_weights()
+        module._packed = PackedWeights() if keep else None
+    return model
+
+
+def stock_for_script(module: nn.Module) -> nn.Module:
+    """A stock module with the same parameters, since TorchScript cannot compile jitgen's."""
+    if type(module) not in _originals:
+        return module
+    warnings.warn(f"PyTorch runs this {type(module).__name__}: it is scripted", stacklevel=2)
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _packed=None)
+    return restore(twin)
+
+
+def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    return list(model.named_modules())
+
+
+def _line(name: str, module: nn.Module, reason: str) -> str:
+    return f"\n  {name or 'the model itself'} ({type(module).__name__}): {reason}"
 
 
 def _stock_class(cls: type[nn.Module]) -> type[nn.Module] | None:
@@ -68,12 +127,16 @@ def _objection(module: nn.Module, stock: type[nn.Module]) -> str | None:
     return None
 
 
-def _new_class(module: nn.Module) -> type[nn.Module]:
-    cls: Any = type(module)
-    if not parametrize.is_parametrized(module):
-        return _accelerated_class(cls)
-    # PyTorch keeps the parametrizations in a class of their own, and goes back to its first base.
-    return type(cls.__name__, (_accelerated_class(cls.__bases__[0]),), dict(vars(cls)))
+def _unparametrized_class(module: nn.Module) -> type[nn.Module]:
+    """PyTorch keeps parametrizations in a class of their own, and goes back to its first base."""
+    return type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
+
+
+def _changed_class(module: nn.Module, change: Callable[[Any], type[nn.Module]]) -> Any:
+    cls, changed = type(module), change(_unparametrized_class(module))
+    if parametrize.is_parametrized(module):
+        return type(cls.__name__, (changed,), dict(vars(cls)))
+    return changed
 
 
 @functools.cache
@@ -87,8 +150,11 @@ def _accelerated_class(cls: type[nn.Module]) -> type[nn.Module]:
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
         return _blank_module, (cls,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    return type(cls.__name__, (cls, _REPLACEMENTS[stock]), {"__reduce_ex__": reduce})
+    accelerated = type(cls.__name__, (cls, _REPLACEMENTS[stock]), {"__reduce_ex__": reduce})
+    _originals[accelerated] = cls
+    return accelerated
 
 
 def _blank_module(cls: Any) -> nn.Module:
+    """Pickles name this function, so it must stay here."""
     return object.__new__(_accelerated_class(cls))

@@ -7,8 +7,10 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
+from jitgen.interop.torch.errors import InconsistentTensorsError
 from jitgen.runtime.ops.hosting import Array, memory_from
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
@@ -16,10 +18,12 @@ NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
     torch.float16: np.dtype(np.float16),
 }
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _VIEWABLE_TYPES = {**NUMPY_TYPES, torch.uint8: np.dtype(np.uint8)}
 _BFLOAT16 = NUMPY_TYPES[torch.bfloat16]
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_TYPES_AND_NONE = _PLAIN_TYPES | {type(None)}
 _unpack_dual: Any = forward_ad.unpack_dual
 # Every address but the null one, at an offset one lower.
 _MEMORY = memory_from(1)
@@ -33,11 +37,29 @@ def as_array(tensor: Tensor) -> Array:
     dtype, start = _VIEWABLE_TYPES[tensor.dtype], tensor.data_ptr()
     if not start:
         if tensor.numel() and not tensor._is_zerotensor():
-            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
+            raise InconsistentTensorsError(
+                f"a tensor of shape {tuple(tensor.shape)} has had its storage freed"
+            )
         return np.zeros(tensor.shape, dtype)
     strides = None if tensor.is_contiguous() else [s * dtype.itemsize for s in tensor.stride()]
     array: Array = np.ndarray(tensor.shape, dtype, _MEMORY, start - 1, strides)
     return -array if tensor.is_neg() else array
+
+
+def as_bytes(tensor: Tensor) -> memoryview | None:
+    """A CPU tensor's memory, or None unless that holds its values and nothing else."""
+    start = tensor.data_ptr()
+    if not start or tensor.is_neg() or not (tensor.is_contiguous() or is_channels_last(tensor)):
+        return None
+    return _MEMORY[start - 1 : start - 1 + tensor.nbytes]
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return (
+        tensor.ndim in CHANNELS_LAST
+        and tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.ndim])
+        and not tensor.is_contiguous()
+    )
 
 
 def as_tensor(array: Array) -> Tensor:
@@ -47,17 +69,31 @@ def as_tensor(array: Array) -> Tensor:
 
 
 def are_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether the tensors are ordinary and nothing records or transforms the operators on them.
+    """Whether the tensors are ordinary, so that an eager call may go around the dispatcher.
 
-    Such a call may go around the dispatcher, whose Python side costs more than a short kernel.
+    Its Python side costs more than a short kernel.
     """
+    return is_eager() and _PLAIN_TYPES_AND_NONE.issuperset(map(type, tensors))
+
+
+def is_plain_inference(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call on these is eager, outside autocast, and needs no gradients."""
+    return (
+        is_eager()
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and not (need_gradients(tensors) or torch.is_autocast_enabled("cpu"))
+    )
+
+
+def is_eager() -> bool:
+    """Whether nothing records or transforms the operators that run now."""
     return not (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or forward_ad._current_level >= 0
-    ) and _PLAIN_TYPES.issuperset(map(type, tensors))
+    )
 
 
 def need_gradients(tensors: Iterable[Tensor | None]) -> bool:
@@ -76,13 +112,24 @@ def objection(tensor: Tensor) -> str | None:
         return f"has dtype {tensor.dtype}, and jitgen takes float32, bfloat16 or float16"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "is sparse or nested, and jitgen takes dense tensors"
+    if type(tensor) not in _PLAIN_TYPES and not torch.compiler.is_compiling() and _wraps(tensor):
+        return f"is a {type(tensor).__name__}, which handles its own operators"
     return None
+
+
+def _wraps(tensor: Tensor) -> bool:
+    """As a distributed or a quantised tensor does. A fake one can take any custom operator."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake(tensor)
+
+
+def check_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
 
 
 def check(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
     for name, tensor in zip(names, tensors):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+        check_is_tensor(name, tensor)
         if reason := objection(tensor):
             raise TypeError(f"{name} {reason}")
         if forward_ad._current_level >= 0 and _unpack_dual(tensor).tangent is not None:

@@ -17,11 +17,6 @@ from tests.processes import run_python
 INPUTS, UNITS = 5, 7
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 class Initialised(nn.GRU):
     def reset_parameters(self):
         for parameter in self.parameters():
@@ -113,6 +108,30 @@ def test_a_subclass_keeps_its_methods_and_pickles():
         assert type(twin).reset_parameters is Initialised.reset_parameters
         assert runs_kernels(twin, x)
         assert torch.equal(twin(x)[0], layer(x)[0])
+
+
+def test_restore_gives_back_the_stock_classes():
+    names = [name for name in jt.__all__ if hasattr(nn, name)]
+    model = nn.ModuleDict({name: getattr(nn, name)(4, 4, 1) for name in names})
+    model["subclass"] = Initialised(INPUTS, UNITS)
+    classes, parameters = list(map(type, model.modules())), list(model.parameters())
+    attributes = [set(vars(module)) for module in model.modules()]
+    jt.keep_packed_weights(jt.accelerate(model))
+    assert jt.restore(jt.restore(model)) is model
+    assert list(map(type, model.modules())) == classes
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert b"jitgen" not in pickle.dumps(model)
+
+
+def test_restore_keeps_parametrizations_and_names_what_it_left():
+    module, x = parametrizations.weight_norm(jt.ConvTranspose1d(3, 2, 4, 2)), torch.randn(3, 5)
+    y, model = module(x), nn.ModuleDict({"up": module, "interest": jt.AUGRU(2, 2)})
+    with pytest.warns(UserWarning, match=r"jitgen:\n  interest \(AUGRU\): it has no stock class$"):
+        jt.restore(model)
+    assert not runs_kernels(module, x)
+    assert_close(module(x), y)
+    assert type(parametrize.remove_parametrizations(module, "weight")) is nn.ConvTranspose1d
 
 
 def test_it_says_what_it_left_and_why():

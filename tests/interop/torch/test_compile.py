@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from jitgen.interop import torch as jt
 from tests.interop.torch.oracle import assert_close, assert_same_passes, pair
+from tests.processes import run_python
 
 INPUTS, UNITS = 5, 7
 
 
 @pytest.fixture(autouse=True)
 def fresh():
-    torch.manual_seed(0)
     torch.compiler.reset()
 
 
@@ -142,9 +142,64 @@ def test_a_trace_from_either_grad_mode_trains_on_another_batch(name, leading, gr
     assert_same_passes(traced, exact, torch.randn(*leading, 7, 3))
 
 
-def test_an_export_without_gradients_explains_why_it_cannot_train():
-    x = torch.randn(4, 2, 3)
+def test_an_export_without_gradients_still_trains():
+    (layer, exact), x = pair("GRU", 3, 5), torch.randn(4, 2, 3)
     with torch.no_grad():
-        exported = torch.export.export(jt.GRU(3, 5), (x,)).module()
-    with pytest.raises(RuntimeError, match="exported or traced without gradients"):
-        exported(x)[0].sum().backward()
+        exported = torch.export.export(layer, (x,)).module()
+    with pytest.warns(UserWarning, match="backward pass of this GRU: .* without gradients"):
+        assert_same_passes(exported, exact, x)
+
+
+OPTIONS = (
+    "str kind, int input_size, int hidden_size, int num_layers, bool bias, bool bidirectional, "
+    "int proj_size, str nonlinearity, bool linear_before_reset, str convention"
+)
+RELEASED_SCHEMAS = {
+    "rnn": (
+        "(Tensor input, Tensor[] states, Tensor[] parameters, Tensor? attention, "
+        f"Tensor? batch_sizes, bool training, {OPTIONS}) -> Tensor[]"
+    ),
+    "rnn_backward": (
+        "(Tensor workspace, Tensor[] parameters, Tensor? batch_sizes, Tensor d_output, "
+        f"Tensor?[] d_finals, bool input_gradient, {OPTIONS}) -> Tensor[]"
+    ),
+    "conv_transpose": (
+        "(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
+        "SymInt[] output_padding, SymInt groups, SymInt[] dilation, bool channels_last) -> Tensor"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_SCHEMAS)
+def test_the_schemas_are_those_that_saved_programs_name(name):
+    schema = getattr(torch.ops.jitgen, name).default._schema
+    assert str(schema) == f"jitgen::{name}{RELEASED_SCHEMAS[name]}"
+
+
+def test_modules_that_pytorch_runs_compile():
+    x = torch.randn(4, 3, INPUTS, dtype=torch.float64)
+    layer, exact = pair("LSTM", INPUTS, UNITS, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="float64"):
+        layer(x)
+    assert_same_passes(torch.compile(layer, backend="aot_eager"), exact, x)
+    cell, exact = pair("GRUCell", INPUTS, UNITS, dtype=torch.float64)
+    assert_same_passes(compiled(cell), exact, x[0])
+
+
+def test_dynamo_is_neither_imported_nor_needed():
+    output = run_python("""
+        import sys
+        import torch
+        from jitgen.interop.torch import GRU, dynamo, layers
+
+        layer, x = GRU(3, 5), torch.randn(9, 2, 3)
+        y = layer(x)[0]
+        y.sum().backward()
+        print("torch._dynamo" in sys.modules)
+        print(torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x)[0], y))
+
+        del torch._dynamo.variables.builder.VariableBuilder.wrap_module
+        dynamo.admit(layers._Layer)  # as importing the adapter does
+        print(torch.equal(layer(x)[0], y))
+    """)
+    assert output.split() == ["False", "True", "True"]

@@ -20,7 +20,6 @@ CASES = [
 
 
 def modules(size, options, **more):
-    torch.manual_seed(0)
     return *pair(f"ConvTranspose{len(size)}d", 4, 6, **options, **more), torch.randn(2, 4, *size)
 
 
@@ -105,15 +104,16 @@ def test_weights_are_live_unless_kept():
     assert packs(copy.deepcopy(module))
     assert packs(pickle.loads(pickle.dumps(module)))
     jt.keep_packed_weights(module, keep=False)
-    assert [packs(), packs()] == [True, True]
+    assert [packs(), packs()] == [True, False]
+    for changed in (module, exact):
+        changed.weight.data.mul_(2)
+    assert packs()
 
 
 def test_bad_calls():
     module, _, x = modules(*CASES[0])
     with pytest.raises(TypeError, match="input has dtype torch.float64"):
         module(x.double())
-    with pytest.raises(TypeError, match="input is on device meta"):
-        module(x.to("meta"))
     with pytest.raises(ValueError, match="4 channels and 1 spatial"):
         module(x[:, :3])
 

@@ -2,12 +2,13 @@
 
 import copy
 import pickle
+import tracemalloc
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
 from torch.utils.checkpoint import checkpoint
 
 import jitgen
@@ -31,11 +32,6 @@ CELLS = [
     ("GRUCell", {}),
     ("LSTMCell", {}),
 ]
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def random_states(exact, x):
@@ -285,15 +281,6 @@ def test_a_weight_changed_before_backward_is_an_error():
         y.sum().backward()
 
 
-def test_other_derivatives_are_errors():
-    layer, x = jt.GRU(INPUTS, UNITS), torch.randn(4, 3, INPUTS, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
-    forward_ad = torch.autograd.forward_ad
-    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
-        layer(forward_ad.make_dual(x, x))
-
-
 def test_bfloat16_trains():
     layer, exact = pair("LSTM", INPUTS, UNITS, dtype=torch.bfloat16)
     x = torch.randn(4, 3, INPUTS).bfloat16()
@@ -301,14 +288,13 @@ def test_bfloat16_trains():
     assert_same_passes(layer, exact, x, tolerance=2e-2)
 
 
-def test_float16_is_for_inference():
+@torch.no_grad()
+def test_float16_inference():
     layer, exact = pair("GRU", INPUTS, UNITS, dtype=torch.float16)
     x = torch.randn(4, 3, INPUTS).half()
     y, h = layer(x)
     assert y.dtype == h.dtype == torch.float16
     assert_close((y, h), exact(x.double()), 2e-3)
-    with pytest.raises(TypeError, match="float16 layer is for inference"):
-        y.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -358,3 +344,17 @@ def test_a_parameter_of_the_wrong_shape_is_refused():
         layer.weight_hh_l0.data = layer.weight_hh_l0.data[:4]
         with pytest.raises(ValueError, match=r"weight_hh_l0 must have shape \(21, 7\)"):
             layer(GOOD)
+
+
+def test_a_packed_sequence_takes_no_memory_for_padding():
+    layer, exact = pair("GRU", 128, 256)
+    x = pack_sequence([torch.randn(length, 128) for length in [2000] + [10] * 255])
+    with torch.no_grad():
+        assert_close(layer(x), exact(x.double()))
+        tracemalloc.start()  # it sees NumPy's arrays, which are all that the kernels write to
+        try:
+            y, _ = layer(x)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert y.data.nbytes <= peak < 18e6
