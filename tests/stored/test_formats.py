@@ -20,7 +20,7 @@ def assert_same_outputs(name, outputs, expected):
             np.testing.assert_allclose(got.astype("f8"), wanted.astype("f8"), tolerance, tolerance)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning", "ignore:PyTorch runs")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_what_the_release_stored_loads(stored, name):
     sample = SAMPLES[name]
