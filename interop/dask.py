@@ -13,7 +13,7 @@ import jitgen
 from jitgen.runtime.ops.reduce import reductions
 from jitgen.runtime.ops.reduce.api import AxisLike
 from jitgen.runtime.ops.reduce.arguments import as_axes, as_flag
-from jitgen.runtime.ops.reduce.prepared import reduced_axes
+from jitgen.runtime.ops.reduce.plan import reduced_axes
 
 try:
     import dask.array as da

@@ -49,8 +49,11 @@ def guarded(array, side):
 
 def guard_allocations(monkeypatch, side):
     """Guard the outputs, packed weights and scratch that operators allocate for themselves."""
-    from jitgen.runtime.machine import arrays
+    from jitgen.runtime.machine import arrays, cache, launch
 
+    # Generated code would allocate by itself.
+    monkeypatch.setattr(launch.Launch, "_is_worth_tracing", lambda *_: False)
+    cache.forget_plans()
     monkeypatch.setattr(arrays, "empty", lambda shape, dtype: guarded_empty(shape, dtype, side))
     monkeypatch.setattr(
         arrays, "aligned_empty", lambda shape, dtype: guarded_empty(shape, dtype, side, 64)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from jitgen.asm.operands import RAX, RCX, RDI, RSP, Bank, Instruction, Memory, Register, gpr
+from jitgen.asm.operands import RAX, RSP, Bank, Instruction, Memory, Register, gpr
 from jitgen.isa import Isa
 
 _PAGE = 4096
@@ -16,15 +16,26 @@ _SHADOW_BYTES = 32  # a Windows callee owns this much above its return address
 
 class Abi(NamedTuple):
     name: str
-    argument: Register
+    argument_gprs: tuple[int, ...]
     volatile_gprs: tuple[int, ...]
     saved_gprs: tuple[int, ...]
     saved_vectors: tuple[int, ...]
 
+    @property
+    def argument(self) -> Register:
+        """The register of the first argument, which is a kernel's only one."""
+        return gpr(self.argument_gprs[0])
 
-SYSTEM_V = Abi("sysv", RDI, (0, 1, 2, 6, 7, 8, 9, 10, 11), (3, 5, 12, 13, 14, 15), ())
+
+SYSTEM_V = Abi(
+    "sysv", (7, 6, 2, 1, 8, 9), (0, 1, 2, 6, 7, 8, 9, 10, 11), (3, 5, 12, 13, 14, 15), ()
+)
 WINDOWS = Abi(
-    "windows", RCX, (0, 1, 2, 8, 9, 10, 11), (3, 5, 6, 7, 12, 13, 14, 15), tuple(range(6, 16))
+    "windows",
+    (1, 2, 8, 9),
+    (0, 1, 2, 8, 9, 10, 11),
+    (3, 5, 6, 7, 12, 13, 14, 15),
+    tuple(range(6, 16)),
 )
 HOST_ABI = WINDOWS if sys.platform == "win32" else SYSTEM_V
 ABIS = {abi.name: abi for abi in (SYSTEM_V, WINDOWS)}

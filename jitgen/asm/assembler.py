@@ -27,6 +27,7 @@ from jitgen.asm.scalars import Condition, Int, Integer, Source
 from jitgen.isa import Isa
 
 _MXCSR_FLUSH_TO_ZERO = 0x9FC0  # FTZ and DAZ, round to nearest, all exceptions masked
+_CALLEE = gpr(11)  # volatile, and no argument, in both conventions
 
 
 class Loop(NamedTuple):
@@ -77,6 +78,10 @@ class Assembler(Builder):
     def integer(self, value: Source | None = None) -> Int:
         """A new integer register that starts as a number, another register or 8 bytes of memory."""
         return Int(self, value)
+
+    def incoming(self, position: int) -> Int:
+        """A further argument of a function that another library calls. Ask before anything else."""
+        return Int(self, Int(self, pinned=gpr(self.abi.argument_gprs[position])))
 
     def address_of(self, memory: Memory) -> Int:
         address = Int(self)
@@ -163,25 +168,36 @@ class Assembler(Builder):
         (index < stop).jump_to(top)
         self.place(end)
 
-    def call(self, function: Source, argument: Source = 0) -> None:
-        """Call a native function of one argument. Every live value survives."""
-        inputs = self.local(16)
-        self.MOV(inputs, Int(self, function))
-        self.MOV(inputs + 8, Int(self, argument))
+    def call(self, function: Source, argument: Source = 0, *more: Source) -> Memory:
+        """Call a native function of integers. Every live value survives.
+
+        Its result is in the returned place.
+        """
+        registers = [_CALLEE, *map(gpr, self.abi.argument_gprs)]
+        values = function, argument, *more
+        if len(values) > len(registers):
+            raise ValueError(f"a call takes at most {len(registers) - 1} arguments here")
+        staged = [self.local(8) for _ in values]
+        for slot, value in zip(staged, values):
+            self.MOV(slot, Int(self, value))
         # Saving integers here, not by the allocator, keeps a rare call from slowing hot loops.
         saved = [(gpr(number), self.local(8)) for number in self.abi.volatile_gprs]
         for register, slot in saved:
             self.MOV(slot, register)
-        self.MOV(RAX, inputs)
-        self.MOV(self.abi.argument, inputs + 8)
+        for register, slot in zip(registers, staged):
+            self.MOV(register, slot)
         if self.isa.avx:
             self.VZEROUPPER()
-        self.CALL(RAX)
+        self.MOV(RAX, 0)  # tells a variadic function that no argument is in a vector register
+        self.CALL(_CALLEE)
+        result = staged[0]
+        self.MOV(result, RAX)
         for register, slot in saved:
             self.MOV(register, slot)
         for bank, count in (Bank.VECTOR, self.isa.vector_registers), (Bank.MASK, 8):
             clobbered = (self.register(bank, 16, Register(bank, n, 16)) for n in range(count))
             self.emit(TOUCH, *clobbered)
+        return result
 
     def finish(self) -> Kernel:
         """Allocate registers, add the prologue, epilogue and constants, and encode."""

@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 from jitgen.asm.arguments import ArgumentType
 from jitgen.asm.assembler import Arguments, Assembler, Kernel
-from jitgen.asm.operands import RAX, RCX, RDI, RDX, RSI, gpr
+from jitgen.asm.operands import RAX, RCX, RDX, RSI
 from jitgen.asm.scalars import Int, Source
 from jitgen.isa import Isa
 
-_ARGUMENT_REGISTERS = RDI, RSI, RDX, RCX, gpr(8), gpr(9)
-_CALLEE = gpr(11)
 _UNBOUND = b"unbound."  # one for each field
 
 
@@ -71,7 +69,7 @@ def generate_callback(_: None, isa: Isa) -> Kernel:
     closure = _closure(asm, CallbackClosure)
 
     def call(function: str, *values: Source) -> Int:
-        return call_function(asm, closure[function], *values)
+        return asm.integer(asm.call(closure[function], *values))
 
     gil = call("PyGILState_Ensure")
     result = call("PyObject_CallFunction", closure.function, closure.formats, *arguments)
@@ -98,23 +96,3 @@ def generate_callback(_: None, isa: Isa) -> Kernel:
 def _closure(asm: Assembler, declared: ArgumentType) -> Arguments:
     place = asm.constant(_UNBOUND * len(declared._fields), "closure")
     return Arguments(declared, asm.address_of(place))
-
-
-def call_function(asm: Assembler, function: Source, *arguments: Source) -> Int:
-    """Like `Assembler.call`, for several arguments and a result, where no vector is live."""
-    registers = _CALLEE, *_ARGUMENT_REGISTERS[: len(arguments)]
-    staged = [(register, asm.local(8)) for register in registers]
-    for (_, slot), value in zip(staged, (function, *arguments), strict=True):
-        asm.MOV(slot, asm.integer(value))
-    saved = [(gpr(number), asm.local(8)) for number in asm.abi.volatile_gprs]
-    for register, slot in saved:
-        asm.MOV(slot, register)
-    for register, slot in staged:
-        asm.MOV(register, slot)
-    asm.MOV(RAX, 0)  # tells a variadic function that no argument is in a vector register
-    asm.CALL(_CALLEE)
-    result = asm.local(8)
-    asm.MOV(result, RAX)
-    for register, slot in saved:
-        asm.MOV(register, slot)
-    return asm.integer(result)

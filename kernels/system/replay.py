@@ -12,7 +12,6 @@ from jitgen.asm.assembler import Arguments, Assembler, Kernel
 from jitgen.asm.operands import RAX, RSI, Label, Memory
 from jitgen.asm.scalars import Int, Source
 from jitgen.isa import Isa
-from jitgen.kernels.system.callbacks import call_function
 
 _ANSWER_BYTES = 8
 
@@ -135,4 +134,4 @@ def _ask(asm: Assembler, function: str, *arguments: Source) -> Int:
 
 
 def _call(asm: Assembler, function: str, *arguments: Source) -> Int:
-    return call_function(asm, asm.args[function], *arguments)
+    return asm.integer(asm.call(asm.args[function], *arguments))

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitgen.asm.arguments import layout, offset_of
-from jitgen.asm.assembler import Assembler, Kernel, Loop
+from jitgen.asm.arguments import layout
+from jitgen.asm.assembler import Arguments, Assembler, Kernel, Loop
+from jitgen.asm.operands import Label, Memory
 from jitgen.asm.scalars import Int, Source
 from jitgen.isa import Isa
 
 CLAIM_BYTES = 8
 MAILBOX_BYTES = 128  # two cache lines, which CPUs fetch in pairs
-_POSTED, _FINISHED = 0, 8  # a mailbox's fields
 _PAUSES_PER_YIELD = 128
 _IDLE_PAUSES = 4096  # about 0.1 ms
 
@@ -25,15 +25,25 @@ class Job(NamedTuple):
     tasks: int
     task_bytes: int  # with the claim flag
     threads: int
-    mailboxes: int
-    yield_function: int
     arrivals: int = 0
 
 
-class Worker(NamedTuple):
-    mailbox: int
+class PoolState(NamedTuple):
+    """It takes the place of a mailbox, and the workers' follow it."""
+
+    yield_function: int
+    release_lock: int
+    busy: int = 0
+
+
+class Mailbox(NamedTuple):
     member: int  # the caller is member 0
     yield_function: int
+    acquire_lock: int
+    alarm: int  # a lock, which the worker sleeps on
+    asleep: int = 0  # whoever clears this for a sleeping worker releases the alarm
+    posted: int = 0
+    finished: int = 0
 
 
 @contextmanager
@@ -49,35 +59,49 @@ def spin(asm: Assembler, yield_function: Source, name: str) -> Iterator[tuple[Lo
 
 
 def generate_lead(_: None, isa: Isa) -> Kernel:
-    """The caller's part: post the job, work on it, and wait for the workers that joined."""
-    asm = Assembler("lead_job", isa, Job)
-    job, first = asm.argument_address, asm.args.mailboxes
-    end = first + (asm.args.threads - 1) * MAILBOX_BYTES
-    for mailbox in asm.range(first, end, MAILBOX_BYTES, "post"):
-        asm.MOV(mailbox.at(_FINISHED).sized(8), 0)
-        asm.MOV(mailbox.at(_POSTED), job)
+    """`lead(pool, job)`: post the job, work on it, and wait for the workers that joined."""
+    asm = Assembler("lead_job", isa, PoolState)
+    job, first = asm.incoming(1), asm.argument_address + MAILBOX_BYTES
+    end = first + (Arguments(Job, job).threads - 1) * MAILBOX_BYTES
+    was_busy = _exchange(asm, asm.args["busy"], 1)
+    end.set_if(was_busy != 0, first)  # another caller has the workers, so the cores are busy anyway
+    for address in asm.range(first, end, MAILBOX_BYTES, "post"):
+        mailbox = Arguments(Mailbox, address)
+        asm.MOV(mailbox["finished"].sized(8), 0)
+        _exchange(asm, mailbox["posted"], job)
+        with asm.when(mailbox.asleep != 0), asm.when(_exchange(asm, mailbox["asleep"], 0) != 0):
+            asm.call(asm.args["release_lock"], mailbox["alarm"])
     _claim_tasks(asm, job, asm.integer(0))
-    for mailbox in asm.range(first, end, MAILBOX_BYTES, "collect"):
-        unopened = asm.integer(0)
-        asm.XCHG(mailbox.at(_POSTED), unopened)
-        with asm.when(unopened == 0), spin(asm, asm.args["yield_function"], "wait") as (wait, _n):
-            wait.exit_if(asm.integer(mailbox.at(_FINISHED)) != 0)
+    for address in asm.range(first, end, MAILBOX_BYTES, "collect"):
+        mailbox = Arguments(Mailbox, address)
+        opened = _exchange(asm, mailbox["posted"], 0) == 0
+        with asm.when(opened), spin(asm, asm.args["yield_function"], "wait") as (wait, _trips):
+            wait.exit_if(mailbox.finished != 0)
+    with asm.when(was_busy == 0):
+        asm.MOV(asm.args["busy"].sized(8), 0)
     return asm.finish()
 
 
 def generate_serve(_: None, isa: Isa) -> Kernel:
-    """A worker's part: run jobs as they are posted, and return once none comes for a while."""
-    asm = Assembler("serve_jobs", isa, Worker)
-    mailbox = asm.args.mailbox
-    with spin(asm, asm.args["yield_function"], "idle") as (idle, trips):
+    """A worker's life: run jobs as they are posted, and sleep once none comes for a while."""
+    asm = Assembler("serve_jobs", isa, Mailbox)
+    mailbox, awake = asm.args, Label("awake")
+    asm.place(awake)
+    with spin(asm, mailbox["yield_function"], "idle") as (idle, trips):
         idle.exit_if(trips > _IDLE_PAUSES)
-        with asm.when(asm.integer(mailbox.at(_POSTED)) != 0, "no_mail"):
-            job = asm.integer(0)
-            asm.XCHG(mailbox.at(_POSTED), job)
+        with asm.when(mailbox.posted != 0, "no_mail"):
+            job = _exchange(asm, mailbox["posted"], 0)
             with asm.when(job != 0, "withdrawn"):
-                _claim_tasks(asm, job, asm.args.member)
-                asm.MOV(mailbox.at(_FINISHED).sized(8), 1)
+                _claim_tasks(asm, job, mailbox.member)
+                asm.MOV(mailbox["finished"].sized(8), 1)
             trips.set(0)
+    sleeps = asm.integer(1)
+    _exchange(asm, mailbox["asleep"], 1)
+    with asm.when(mailbox.posted != 0, "still_no_mail"):
+        sleeps -= _exchange(asm, mailbox["asleep"], 0)
+    with asm.when(sleeps != 0):
+        asm.call(mailbox["acquire_lock"], mailbox["alarm"], 1)
+    asm.JMP(awake)
     return asm.finish()
 
 
@@ -91,17 +115,19 @@ def generate_join(_: None, isa: Isa) -> Kernel:
 
 
 def _claim_tasks(asm: Assembler, job: Int, member: Int) -> None:
-    def field(name: str) -> Int:
-        return asm.integer(job.at(offset_of(Job, name)))
-
+    fields = Arguments(Job, job)
     asm.comment("each member starts on its own share, whose data it may still have in cache")
-    tasks = field("tasks")
-    start = member * tasks // field("threads")
+    tasks = fields.tasks
+    start = member * tasks // fields.threads
     for turn in asm.range(start, start + tasks, name="tasks"):
-        task = job + turn % tasks * field("task_bytes") + layout(Job).size
-        claimed = asm.integer(task.at())
-        with asm.when(claimed == 0, "taken"):
-            claimed.set(1)
-            asm.XCHG(task.at(), claimed)
-            with asm.when(claimed == 0, "lost"):
-                asm.call(field("function"), task + CLAIM_BYTES)
+        task = job + turn % tasks * fields.task_bytes + layout(Job).size
+        unclaimed = asm.integer(task.at()) == 0
+        with asm.when(unclaimed, "taken"), asm.when(_exchange(asm, task.at(), 1) == 0, "lost"):
+            asm.call(fields["function"], task + CLAIM_BYTES)
+
+
+def _exchange(asm: Assembler, place: Memory, value: Source) -> Int:
+    """Store atomically, with a full fence, and give what was there."""
+    held = asm.integer(value)
+    asm.XCHG(place, held)
+    return held

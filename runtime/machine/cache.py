@@ -30,7 +30,8 @@ class CacheInfo(NamedTuple):
 _recent: OrderedDict[Hashable, Function] = OrderedDict()
 # An evicted kernel lives on while a layer or a running call holds it, and is found here.
 _alive: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
-_plan_caches: list[Any] = []
+# Whatever holds kernels only to save time. Each has a `cache_clear`.
+plan_caches: weakref.WeakSet[Any] = weakref.WeakSet()
 _generated = 0
 
 
@@ -55,16 +56,21 @@ def load(
         _recent.move_to_end(key)
         if len(_recent) > limit:
             _recent.popitem(last=False)
-            for plans in _plan_caches:
-                plans.cache_clear()
+            forget_plans()
     return function
 
 
 def planned(prepare: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Memoise a function whose results hold kernels. An eviction drops them, to free the code."""
     memoised: Any = functools.lru_cache(maxsize=_PLANS)(prepare)
-    _plan_caches.append(memoised)
+    plan_caches.add(memoised)
     return memoised  # type: ignore[no-any-return]
+
+
+def forget_plans() -> None:
+    with _setup_lock:
+        for plans in list(plan_caches):
+            plans.cache_clear()
 
 
 @functools.cache

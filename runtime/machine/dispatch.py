@@ -18,6 +18,8 @@ class Target(NamedTuple):
 
 
 _chosen: ContextVar[Target | None] = ContextVar("jitgen_target", default=None)
+chosen_target = _chosen.get  # None by default. Equal targets are one object, for a launch's guards.
+_only = cache(Target)
 
 
 def target() -> Target:
@@ -54,7 +56,7 @@ def use_isa(isa: str, *, emulate: bool = False) -> AbstractContextManager[None]:
 
 @contextmanager
 def using(chosen: Target) -> Iterator[None]:
-    token = _chosen.set(chosen)
+    token = _chosen.set(_only(*chosen))
     try:
         yield
     finally:

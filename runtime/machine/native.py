@@ -1,6 +1,8 @@
 """Kernels loaded into executable memory, and calls to them through cffi."""
 
+import ctypes
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import _cffi_backend
@@ -12,6 +14,8 @@ from jitgen.runtime.machine.pages import ExecutablePages
 # The backend's own FFI parses simple types without importing a C parser.
 ffi: Any = _cffi_backend.FFI()
 
+NativeCall = tuple[int, ...]  # a function's address, and then its arguments
+
 
 class Function:
     """A callable kernel. Its code stays mapped for as long as this object lives."""
@@ -20,6 +24,7 @@ class Function:
         "__weakref__",
         "_pages",
         "address",
+        "argument_bytes",
         "emulated",
         "pack",
         "program",
@@ -28,7 +33,7 @@ class Function:
 
     def __init__(self, kernel: Kernel, *, emulate: bool = False) -> None:
         self.program, self.emulated = kernel.program, emulate
-        self.pack = kernel.arguments.pack
+        self.pack, self.argument_bytes = kernel.arguments.pack, kernel.arguments.size
         self._pages = ExecutablePages(kernel.program.code)
         self.address = self._pages.address
         inspection.mapped(kernel.program, self._pages)
@@ -48,6 +53,23 @@ class Function:
                 self.run_unobserved(packed)
         else:
             self.run_unobserved(packed)
+
+
+def call_native(call: NativeCall) -> int:
+    """Make the call with the GIL released."""
+    result: int = ffi.cast(_signature(len(call) - 1), call[0])(*call[1:])
+    return result
+
+
+@cache
+def python_function(name: str) -> int:
+    """The address of a function of Python's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+@cache
+def _signature(arguments: int) -> object:
+    return ffi.typeof(f"int64_t(*)({', '.join(['int64_t'] * arguments)})")
 
 
 def _on_emulator(entry: int) -> Callable[[bytes], None]:

@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from numbers import Integral
 from typing import NamedTuple
 
@@ -14,18 +14,21 @@ from jitgen.kernels.system import workers
 from jitgen.runtime.machine import dispatch, settings, tracing
 from jitgen.runtime.machine.cores import available_cores
 from jitgen.runtime.machine.disk_cache import system_function
-from jitgen.runtime.machine.native import Function
-from jitgen.runtime.machine.pool import MAX_THREADS, YIELD_FUNCTION, Pool
+from jitgen.runtime.machine.native import Function, NativeCall, call_native, ffi
+from jitgen.runtime.machine.pool import MAX_THREADS, Pool
 
 _UNCLAIMED = bytes(workers.CLAIM_BYTES)
 _pack_job = layout(workers.Job).pack
 
 
 class Hosts(NamedTuple):
-    """Another library's threads. `run(job, threads)` has each call `join_kernel()`."""
+    """Another library's threads."""
 
     threads: int
-    run: Callable[[bytearray, int], None] | None  # None: that many of jitgen's own
+    # From `context`, a job's address and its threads, the call that has each run `join_kernel()`.
+    # None stands for jitgen's own pool.
+    share: Callable[[int, int, int], NativeCall] | None = None
+    context: int = 0
 
 
 # Set by an adapter whose library has spinning workers of its own, so that the two do not fight.
@@ -84,42 +87,24 @@ def run_in_rounds(function: Function, tasks: Sequence[bytes], together: int) -> 
 
 
 def repeatable(function: Function, tasks: Sequence[bytes]) -> Callable[[], None]:
-    """`run` with all its preparation done, for as long as `usable()` stays the same."""
-    threads = min(len(tasks), usable())
-    if threads <= 1:
-        return partial(function.run, tasks[0]) if len(tasks) == 1 else partial(run, function, tasks)
-    pool = _first_pool()
-    job = _job(pool, function, tasks, threads)
-
-    def again() -> None:
-        if tracing.observers or hosts.get() or pool not in _pools or pool.lock.locked():
-            run(function, tasks)
-        else:
-            with pool.lock:
-                pool.run(bytearray(job), threads)
-
-    return again
+    return lambda: run(function, tasks)
 
 
-def _job(pool: Pool, function: Function, tasks: Sequence[bytes], threads: int) -> bytes:
-    task_bytes = workers.CLAIM_BYTES + len(tasks[0])
-    header = _pack_job(
-        function.address, len(tasks), task_bytes, threads, pool.mailboxes, YIELD_FUNCTION, 0
-    )
+def job_bytes(function: Function, tasks: Sequence[bytes], threads: int) -> bytes:
+    header = _pack_job(function.address, len(tasks), len(_UNCLAIMED + tasks[0]), threads, 0)
     return _UNCLAIMED.join((header, *tasks))
 
 
+def sharing(job: int, threads: int, borrowed: Hosts | None) -> NativeCall:
+    """The call that runs the job at this address."""
+    if borrowed and borrowed.share:
+        return borrowed.share(borrowed.context, job, threads)
+    return (_pools[0] if _pools else _first_pool()).share(job, threads)
+
+
 def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
-    pool = _pools[0] if _pools else _first_pool()
-    job = bytearray(_job(pool, function, tasks, threads))
-    if (borrowed := hosts.get()) and borrowed.run:
-        borrowed.run(job, threads)
-    elif pool.lock.locked():  # another caller has the workers, so the cores are busy anyway
-        for task in tasks:
-            function.run_unobserved(task)
-    else:
-        with pool.lock:
-            pool.run(job, threads)
+    job = ffi.from_buffer(bytearray(job_bytes(function, tasks, threads)))
+    call_native(sharing(int(ffi.cast("size_t", job)), threads, hosts.get()))
 
 
 @cache

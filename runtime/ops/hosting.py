@@ -3,7 +3,7 @@
 from jitgen.runtime.machine import arrays, threads
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import target
-from jitgen.runtime.machine.native import ffi
+from jitgen.runtime.machine.native import NativeCall, ffi
 from jitgen.runtime.machine.pool import MAX_THREADS
 from jitgen.runtime.machine.threads import Hosts, hosts
 
@@ -18,12 +18,10 @@ def memory_from(start: int) -> memoryview:
 def openmp_hosts(parallel_entry: int | None, count: int) -> Hosts:
     """`count` threads of the OpenMP runtime with this `GOMP_parallel`, or else of jitgen's pool."""
     if parallel_entry is None:
-        return Hosts(min(count, MAX_THREADS), None)
-    parallel = ffi.cast("void(*)(size_t, char*, unsigned, unsigned)", parallel_entry)
-    join = threads.join_kernel()
+        return Hosts(min(count, MAX_THREADS))
 
-    def run(job: bytearray, _wanted: int) -> None:
+    def share(_context: int, job: int, _wanted: int) -> NativeCall:
         # Always the whole team: libgomp ends the workers that a smaller one leaves out.
-        parallel(join.address, ffi.from_buffer(job), count, 0)
+        return parallel_entry, threads.join_kernel().address, job, count, 0
 
-    return Hosts(min(count, MAX_THREADS), run)
+    return Hosts(min(count, MAX_THREADS), share)

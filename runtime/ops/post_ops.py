@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from jitgen.expr.graph import Node
 from jitgen.expr.post_ops import BINARY, ELTWISE, OPERAND, VALUE, PostOpGraph, accumulate, compose
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.ops.axes import Shape, strides_over
 from jitgen.runtime.ops.checks import as_float, real_array
 
 MAX_POST_OPS = 32
@@ -119,22 +120,18 @@ def check(post_ops: Sequence[PostOp], *, has_out: bool) -> CheckedPostOps:
     return CheckedPostOps(graph, tuple(operands))
 
 
-def broadcast_strides(operand: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
+def broadcast_strides(operand: Array, shape: Shape) -> Shape:
+    return operand_strides(shape, operand.shape, operand.strides)
+
+
+def operand_strides(shape: Shape, own: Shape, strides: Shape) -> Shape:
     """A Binary operand's byte strides over a result of this shape: 0 where it repeats."""
-    return strides_over(shape, operand.shape, operand.strides)
-
-
-def strides_over(
-    shape: tuple[int, ...], own: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[int, ...]:
-    """`broadcast_strides`, from the operand's `own` shape and its strides."""
-    missing = len(shape) - len(own)
-    if missing < 0 or any(n not in (1, size) for n, size in zip(own, shape[missing:])):
+    if (broadcast := strides_over(shape, own, strides)) is None:
         raise ValueError(
             f"post_ops has a Binary operand of shape {own}, which does not broadcast to the "
             f"result's shape {shape}"
         )
-    return (0,) * missing + tuple([0 if n == 1 else stride for n, stride in zip(own, strides)])
+    return broadcast
 
 
 def _check_name(kind: str, name: object, valid: Collection[str]) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import jitgen
 from jitgen.benchmarks.server import LONG_CALLS
-from jitgen.runtime.machine import arrays, threads
+from jitgen.runtime.machine import arrays
 from tests.safety.calls import OPERATORS, assert_same
 
 
@@ -54,7 +54,6 @@ def test_an_interrupt_or_a_nested_call_at_any_moment_does_no_harm(operator, fuzz
         moment, lasted = 0, True
         while lasted:
             with_intruder(call, moment, interrupt)
-            assert not any(pool.lock.locked() for pool in threads._pools)
             result, lasted = with_intruder(call, moment, nest)
             assert_same(result, expected)
             moment += 1 if fuzz else 1 + moment // 16

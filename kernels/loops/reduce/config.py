@@ -83,10 +83,6 @@ class ReduceConfig(NamedTuple):
 
 
 class ReduceArguments(NamedTuple):
-    """The addresses of the post-ops' inputs follow these fields."""
-
-    source: int
-    target: int
     range_error: int  # the address of a word that is set if one occurs; the kernel then stops
     initial: int  # the bits of a lane
     schedule: int
@@ -98,7 +94,7 @@ class Schedule(NamedTuple):
     """How one pass walks its arrays.
 
     A *tile* is a stretch of outputs along one kept axis, and a *block* a stretch of one reduced
-    axis. These fields are followed by each array's offset from its address, then by each array's
+    axis. These fields are followed by each array's address, then by each array's
     stride within a tile, and then by two tables that turn the number of a tile or block into byte
     offsets. They have a line for each axis: its length (0 for the last), then how far a step moves
     along the tile's or block's own axis, then its stride in each array.
@@ -112,7 +108,7 @@ class Schedule(NamedTuple):
     block: int
     blocks: int  # of each output
     block_table: int
-    terms: int  # how many elements make a result, over all passes; the bits of a lane
+    terms: int  # how many elements make a result, over all passes
 
 
 def narrows_directly(target: DType) -> bool:

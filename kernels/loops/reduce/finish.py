@@ -22,7 +22,7 @@ from jitgen.kernels.loops.reduce.config import (
 from jitgen.kernels.loops.reduce.layouts import words_at
 from jitgen.kernels.loops.reduce.walk import Tile, Walk
 from jitgen.simd import conversion, transfer
-from jitgen.simd.vectors import Vectors
+from jitgen.simd.vectors import Vec, Vectors
 
 _LONG_CHAIN = 16  # from this cost on, the CPU cannot overlap enough vectors by itself
 
@@ -57,13 +57,24 @@ class Finisher:
         reducer, v, initial = self.config.reducer, self._vectors(self.dtype), None
         if self.config.output.initial:
             initial = states.lift(reducer, (v.broadcast(self.asm.args["initial"]),))
-        count = v.broadcast(self.walk.schedule["terms"])
+        count = self._count(v)
         for source, target in self._sweep(v, self.dtype, "complete"):
             total = tuple(v.load(word) for word in words_at(source, self.config))
             if initial is not None:
                 total = states.combine(reducer, initial, total)
             (result,) = states.finish(reducer, total, count)
             v.store(target, result)
+
+    def _count(self, v: Vectors) -> Vec:
+        """How many elements make a result, in every lane."""
+        terms = self.walk.schedule.terms
+        if not v.dtype.is_float:
+            return v.broadcast(terms)
+        one, slot = v.fitting(1).zeros(), self.asm.local(16)
+        convert = "CVTSI2SS" if v.dtype == F32 else "CVTSI2SD"
+        self.asm.simd(convert, *[one] * (2 if self.asm.isa.avx else 1), terms)
+        self.asm.simd("MOVAPS", slot, one)
+        return v.broadcast(slot)
 
     def _wrap(self, result: DType) -> None:
         v, (lowest, highest) = self._vectors(self.dtype), result.limits

@@ -7,7 +7,7 @@ from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.asm.assembler import Arguments, Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Source
-from jitgen.kernels.loops.reduce.config import SOURCE, ReduceArguments, ReduceConfig, Schedule
+from jitgen.kernels.loops.reduce.config import SOURCE, ReduceConfig, Schedule
 
 
 class Tile(NamedTuple):
@@ -32,12 +32,9 @@ class Walk:
 
     def tiles(self) -> Iterator[Tile]:
         asm, schedule = self.asm, self.schedule
-        operands = asm.argument_address.at(layout(ReduceArguments).size)
-        starts = [asm.args["source"], asm.args["target"]]
-        starts += [operands + index * FIELD_BYTES for index in range(self._arrays - len(starts))]
         for number in asm.range(asm.args["first_tile"], asm.args["stop_tile"], name="tiles"):
             position = asm.integer(0)
-            addresses = [asm.integer(at) + self._after_fields(n) for n, at in enumerate(starts)]
+            addresses = [asm.integer(self._after_fields(n)) for n in range(self._arrays)]
             self._locate(number, schedule["tile_table"], [position, *addresses])
             yield Tile((schedule.outputs - position).at_most(schedule["tile"]), addresses)
 

@@ -9,7 +9,9 @@ from typing import Any
 from jitgen.asm.assembler import Kernel
 from jitgen.isa import Isa, isa_named
 from jitgen.kernels.loops.elementwise import Body
-from jitgen.runtime.machine import dispatch
+from jitgen.runtime.machine import cache, dispatch
+from jitgen.runtime.machine.launch import Launch
+from jitgen.runtime.machine.steps import Steps
 
 
 class Definition(ABC):
@@ -28,6 +30,7 @@ class Definition(ABC):
         self._options = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
         if taken := self._options.keys() & {"isa", *reserved}:
             raise TypeError(f"{self._name} cannot have an option named {min(taken)!r}")
+        self._usual: Launch | None = None  # for calls that give no option
 
     def __reduce__(self) -> str:
         """Pickle by name, as a function does."""
@@ -43,6 +46,15 @@ class Definition(ABC):
 
     @abstractmethod
     def _generate(self, body: Body, isa: Isa) -> Kernel: ...
+
+    @abstractmethod
+    def _plan(self, body: Body, steps: Steps, *arguments: Any) -> Any: ...
+
+    def _launch(self, options: Mapping[str, Any]) -> Launch:
+        launch = _launch_for(self, self._body(options))
+        if not options:
+            self._usual = launch
+        return launch
 
     def _body(self, given: Mapping[str, Any]) -> Body:
         options = self._options | dict(given)
@@ -64,3 +76,8 @@ class Definition(ABC):
             raise TypeError(
                 f"{self._name} takes {len(names)} values ({', '.join(names)}); got {len(values)}"
             )
+
+
+@cache.planned
+def _launch_for(definition: Definition, body: Body) -> Launch:
+    return Launch(functools.partial(definition._plan, body))

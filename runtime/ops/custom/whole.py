@@ -1,7 +1,6 @@
 """`custom_kernel`: a whole kernel, with its own loops and addresses."""
 
 import operator
-import struct
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, get_type_hints
@@ -12,8 +11,12 @@ from jitgen.asm.arguments import ArgumentType
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.isa import Isa
 from jitgen.kernels.loops.elementwise import Body
-from jitgen.runtime.machine import arrays, cache
+from jitgen.runtime.machine import cache
+from jitgen.runtime.machine.steps import Steps, View, Words
 from jitgen.runtime.ops.custom.definition import Definition
+
+_INFINITY_32, _INFINITY_64 = 0xFF << 23, 0x7FF << 52
+_MOST_SIGNATURES = 64
 
 
 class CustomKernel(Definition):
@@ -24,12 +27,26 @@ class CustomKernel(Definition):
         if len(self._positional) != 1:
             raise TypeError(f"{self._name} must take the assembler, then only keyword-only options")
         self._arguments, self._fields = arguments, get_type_hints(arguments)
+        self._plain_types: set[tuple[type, ...]] = set()
 
     def __call__(self, *values: Any, **options: Any) -> None:
+        launch = self._launch(options) if options or not self._usual else self._usual
+        if tuple(map(type, values)) not in self._plain_types:
+            values = self._plain(values)
+        launch.run(*values)
+
+    def _plain(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The values as arrays, `int`s and `float`s."""
         self._check_count(values, list(self._fields))
-        fields = [_field(*named, value) for named, value in zip(self._fields.items(), values)]
-        function = cache.load(self._generate, self._body(options))
-        function.run(function.pack(*fields))
+        plain = tuple([_field(*named, value) for named, value in zip(self._fields.items(), values)])
+        if len(self._plain_types) < _MOST_SIGNATURES:
+            self._plain_types.add(tuple(map(type, plain)))
+        return plain
+
+    def _plan(self, body: Body, steps: Steps, *values: Any) -> bool:
+        words = [_word(steps, *named, value) for named, value in zip(self._fields.items(), values)]
+        steps.run(cache.load(self._generate, body), [Words(words)], 0)
+        return True
 
     def _generate(self, body: Body, isa: Isa) -> Kernel:
         asm = Assembler(body.name, isa, self._arguments)
@@ -52,20 +69,30 @@ def custom_kernel(arguments: ArgumentType) -> Callable[[Callable[..., None]], Cu
     return lambda function: CustomKernel(function, arguments)
 
 
-def _field(name: str, kind: type, value: Any) -> float:
+def _field(name: str, kind: type, value: Any) -> Any:
     if kind is int and isinstance(value, np.ndarray):
-        if not value.flags.c_contiguous:
-            raise ValueError(f"{name} must be C-contiguous; got strides {value.strides}")
-        return arrays.address(value)
+        return value
     try:
         if kind is float and not isinstance(value, Real):
             raise TypeError
-        number = operator.index(value) if kind is int else float(value)
-        struct.pack("<q" if kind is int else "<f", number)
+        return operator.index(value) if kind is int else float(value)
     except TypeError:
         wanted = "an integer or an array" if kind is int else "a number"
         raise TypeError(f"{name} must be {wanted}; got {value!r}") from None
-    except (struct.error, OverflowError):
-        limit = "64 signed bits" if kind is int else "a float32"
-        raise ValueError(f"{name} must fit in {limit}; got {value}") from None
-    return number
+    except OverflowError:
+        raise ValueError(f"{name} must fit in a float32; got {value}") from None
+
+
+def _word(steps: Steps, name: str, kind: type, value: Any) -> int:
+    if kind is float:
+        bits = steps.float32_bits(value)
+        if bits & 0x7FFF_FFFF == _INFINITY_32 and steps.word(value) & 2**63 - 1 < _INFINITY_64:
+            raise ValueError(f"{name} must fit in a float32; got {value.array.value}")
+        return bits
+    if isinstance(value, View):
+        if not value.is_dense:
+            raise ValueError(f"{name} must be C-contiguous; got strides {value.strides}")
+        return value.address
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in 64 signed bits; got {value}")
+    return value  # type: ignore[no-any-return]

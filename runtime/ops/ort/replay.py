@@ -88,7 +88,7 @@ class Recording:
                 copies.append(Copy(cells[field], initial, sizes[field]))
 
         stride = workers.CLAIM_BYTES + len(tasks[0])
-        header = workers.Job(function.address, len(tasks), stride, len(tasks), 0, 0)
+        header = workers.Job(function.address, len(tasks), stride, len(tasks))
         fresh = bytes(workers.CLAIM_BYTES).join([layout(workers.Job).pack(*header), *tasks])
         job = self._keep(np.zeros(len(fresh), np.uint8))
         unclaimed = self._cell(self._keep(np.frombuffer(fresh, np.uint8)))

@@ -1,7 +1,8 @@
 """A running node's inputs and outputs, as arrays over ONNX Runtime's own memory."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from mmap import PAGESIZE
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from numpy import ndarray
 
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.arrays import address
+from jitgen.runtime.machine.native import NativeCall
 from jitgen.runtime.ops.ort.c_api import DTYPES, OrtApi, ffi
 from jitgen.runtime.ops.ort.replay import Shape
 from jitgen.runtime.ops.rnn.shortcut import Shortcut
@@ -31,7 +33,7 @@ class NodeTensors:
 
     def __init__(self, api: OrtApi, ports: NodePorts, thread_count: int) -> None:
         self.context = 0
-        self.hosts = threads.Hosts(thread_count, self._share)
+        self._threads = thread_count
         # Set by an operator whose call was just a shortcut, on the inputs at these positions.
         self.repeatable: tuple[Shortcut, Sequence[int]] | None = None
         self.input_shapes: dict[int, Shape] = {}
@@ -39,6 +41,10 @@ class NodeTensors:
         self._api, self._dtype = api, DTYPES[ports.element]
         self._inputs, self._outputs = ports.inputs, ports.outputs
         self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
+
+    @property
+    def hosts(self) -> threads.Hosts:
+        return threads.Hosts(self._threads, _on_session_threads(self._api), self.context)
 
     def input(self, position: int) -> Any:
         """None if the node leaves it out."""
@@ -84,11 +90,10 @@ class NodeTensors:
             return ndarray(shape, dtype, _MEMORY, data - _ORIGIN)
         return ndarray(shape, dtype)  # an empty tensor has no memory
 
-    def _share(self, job: bytearray, count: int) -> None:
-        """On the session's own threads, so that two pools never spin against each other."""
-        api, shared = self._api, ffi.from_buffer(job)
-        api.check(
-            api.KernelContext_ParallelFor(
-                self.context, threads.join_kernel().address, count, 0, shared
-            )
-        )
+
+@cache
+def _on_session_threads(api: OrtApi) -> Callable[[int, int, int], NativeCall]:
+    """So that two pools never spin against each other."""
+    parallel_for = int(ffi.cast("size_t", api.KernelContext_ParallelFor))
+    join = threads.join_kernel().address
+    return lambda context, job, count: (parallel_for, context, join, count, 0, job)

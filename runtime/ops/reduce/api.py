@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen.expr.post_ops import NO_POST_OPS
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.machine.dispatch import target
+from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.ops.checks import as_float
 from jitgen.runtime.ops.post_ops import PostOp, check
 from jitgen.runtime.ops.reduce import reductions
@@ -23,13 +24,16 @@ from jitgen.runtime.ops.reduce.arguments import (
     as_scalar,
     check_out,
 )
-from jitgen.runtime.ops.reduce.prepared import Placement, prepare
-from jitgen.runtime.ops.reduce.recipe import Options
-from jitgen.runtime.ops.reduce.shortcut import latest
+from jitgen.runtime.ops.reduce.plan import launch_for, new_launch
+from jitgen.runtime.ops.reduce.recipe import Options, recipe_for
 
 AxisLike = SupportsIndex | tuple[SupportsIndex, ...] | None
 
 _NOT_GIVEN: Sequence[PostOp] = ()
+
+# A small call is all overhead, so those without options need not look their launch up.
+_SUM, _MEAN, _PROD = map(new_launch, (reductions.SUM, reductions.MEAN, reductions.PROD))
+_MAX, _MIN, _NORM = map(new_launch, (reductions.MAX, reductions.MIN, reductions.EUCLIDEAN_NORM))
 
 
 def sum(
@@ -44,8 +48,8 @@ def sum(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.sum`, as accurate as pairwise summation on every axis."""
-    if dtype is out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
-        return latest["sum"](a, axis, keepdims)
+    if dtype is initial is out_dtype is None and post_ops is _NOT_GIVEN:
+        return _plain(_SUM, a, axis, keepdims, out)
     return _reduce(reductions.SUM, a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
 
 
@@ -60,8 +64,8 @@ def mean(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.mean`. It is finite even where the sum would overflow."""
-    if dtype is out is out_dtype is None and post_ops is _NOT_GIVEN:
-        return latest["mean"](a, axis, keepdims)
+    if dtype is out_dtype is None and post_ops is _NOT_GIVEN:
+        return _plain(_MEAN, a, axis, keepdims, out)
     return _reduce(reductions.MEAN, a, axis, dtype, out, keepdims, None, out_dtype, post_ops)
 
 
@@ -77,8 +81,8 @@ def prod(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.prod`. Only the result itself can overflow or underflow."""
-    if dtype is out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
-        return latest["prod"](a, axis, keepdims)
+    if dtype is initial is out_dtype is None and post_ops is _NOT_GIVEN:
+        return _plain(_PROD, a, axis, keepdims, out)
     return _reduce(reductions.PROD, a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
 
 
@@ -93,8 +97,8 @@ def max(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.max`. Any NaN makes its result NaN."""
-    if out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
-        return latest["maximum"](a, axis, keepdims)
+    if initial is out_dtype is None and post_ops is _NOT_GIVEN:
+        return _plain(_MAX, a, axis, keepdims, out)
     return _reduce(reductions.MAX, a, axis, None, out, keepdims, initial, out_dtype, post_ops)
 
 
@@ -109,8 +113,8 @@ def min(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.min`. Any NaN makes its result NaN."""
-    if out is initial is out_dtype is None and post_ops is _NOT_GIVEN:
-        return latest["minimum"](a, axis, keepdims)
+    if initial is out_dtype is None and post_ops is _NOT_GIVEN:
+        return _plain(_MIN, a, axis, keepdims, out)
     return _reduce(reductions.MIN, a, axis, None, out, keepdims, initial, out_dtype, post_ops)
 
 
@@ -129,8 +133,8 @@ def vector_norm(
         raise TypeError(f"ord must be a positive number or inf; got {ord!r}")
     if not ord > 0:
         raise ValueError(f"ord must be a positive number or inf; got {ord!r}")
-    if out is out_dtype is None and post_ops is _NOT_GIVEN and ord == 2:
-        return latest["vector_norm"](a, axis, keepdims)
+    if out_dtype is None and post_ops is _NOT_GIVEN and ord == 2:
+        return _plain(_NORM, a, axis, keepdims, out)
     norm = reductions.vector_norm(as_float(ord))
     return _reduce(norm, a, axis, None, out, keepdims, None, out_dtype, post_ops)
 
@@ -152,6 +156,18 @@ def _unwrapped(
     return np.where(abs(rounded - wrapped) < 2**62, wrapped, rounded)
 
 
+def _plain(launch: Launch, a: Any, axis: Any, keepdims: Any, out: Any) -> Any:
+    if type(a) is not ndarray:
+        a = as_array(a, "a")
+    if axis is not None and type(axis) is not int:
+        axis = as_axes(axis)
+    if keepdims is not False:
+        keepdims = as_flag(keepdims)
+    if out is not None and type(out) is not ndarray:
+        check_out(out)
+    return launch.run(a, axis, keepdims, out)
+
+
 def _reduce(
     reduction: reductions.Reduction,
     a: Any,
@@ -163,7 +179,7 @@ def _reduce(
     out_dtype: DTypeLike | None,
     post_ops: Sequence[PostOp],
 ) -> Any:
-    if type(a) is not np.ndarray:
+    if type(a) is not ndarray:
         a = as_array(a, "a")
     axis, keepdims = as_axes(axis), as_flag(keepdims)
     graph, operands = (
@@ -190,23 +206,10 @@ def _reduce(
             reduction = reductions.MIN if multiplies else reductions.MAX
             a = a.astype(bool, copy=False)
 
-    overlaps = False
-    if out is not None:
-        for array in (a, *operands):
-            overlaps |= np.may_share_memory(out, array)
-        if graph.accumulates:  # a copy, as an overflow repeats the reduction
-            operands += (np.array(out, np.float32),)
+    if graph.accumulates:  # a copy, as an overflow repeats the reduction
+        operands += (np.array(out, np.float32),)
     options = Options(dtype, initial is not None, graph, out_dtype)
-    placement = Placement(
-        None if out is None else (out.shape, out.strides, out.dtype),
-        overlaps,
-        tuple([(operand.shape, operand.strides) for operand in operands]),
-    )
-    prepared = prepare(
-        reduction, a.shape, a.strides, a.dtype, axis, keepdims, target(), options, placement
-    )
-    start = 0 if initial is None else as_scalar(initial, prepared.result_dtype)
-    if out is None or prepared.writes_out:
-        return prepared.run(a, out, start, operands)
-    np.copyto(out, prepared.run(a, None, start, operands), casting="unsafe")
-    return out
+    if initial is not None:
+        recipe = recipe_for(reduction, a.dtype, options, None if out is None else out.dtype)
+        initial = as_scalar(initial, recipe.result)
+    return launch_for(reduction, options).run(a, axis, keepdims, out, initial, *operands)

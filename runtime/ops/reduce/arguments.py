@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitgen.runtime.machine.arrays import Array, is_masked, understood_dtype
+from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.checks import flag
 from jitgen.runtime.ops.reduce.recipe import element_type
 from jitgen.runtime.ops.reduce.reductions import NumpyType
 
-Shape = tuple[int, ...]
 Axes = int | Shape | None
 
 
@@ -29,9 +29,6 @@ def check_out(out: Any) -> None:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
         as_array(out, "out")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only; pass a writeable array")
-    element_type(out.dtype, "out's dtype")
 
 
 def as_axes(axis: Any) -> Axes:
@@ -67,12 +64,12 @@ def as_dtype(dtype: DTypeLike, argument: str) -> NumpyType:
     return understood
 
 
-def as_scalar(initial: Any, dtype: NumpyType) -> Any:
+def as_scalar(initial: Any, dtype: NumpyType) -> Array:
     if not isinstance(initial, int | float) and (
         np.ndim(initial) or not np.can_cast(np.asarray(initial).dtype, np.float64, "same_kind")
     ):
         raise TypeError(f"initial must be a real number; got {initial!r}")
     try:
-        return np.array(initial, dtype).item()
+        return np.array(initial, dtype)
     except (OverflowError, ValueError):
         raise ValueError(f"initial must fit the result's dtype, {dtype}; got {initial!r}") from None

@@ -1,10 +1,12 @@
 """A reduction as loops over strided memory, and the rules that cut one into easier ones."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jitgen.kernels.loops.reduce.config import SOURCE, TARGET
+from jitgen.runtime.machine.symbols import larger, smaller
+from jitgen.runtime.ops.axes import Axis, by_distance, dense_strides, merged
 
 _SLICE_ELEMENTS = 2**17  # enough work to be worth a task
 _MOST_ELEMENTS = 2**22  # of one tile, so that a call returns to Python soon
@@ -13,24 +15,10 @@ _FEWEST_SLICES = 4  # to make up for the second pass
 _WIDE_BYTES = 1024  # a stretch of memory that is read at full speed
 
 
-class Axis(NamedTuple):
-    length: int
-    strides: tuple[int, ...]  # in bytes, for each array; a reduced axis has only the source's
-
-    @property
-    def stride(self) -> int:
-        return self.strides[SOURCE]
-
-    @property
-    def distance(self) -> float:
-        """Orders axes from the innermost. A broadcast axis comes last."""
-        return abs(self.stride) or math.inf
-
-
 class Problem(NamedTuple):
     kept: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
-    origins: tuple[int, ...]  # each array's first element, in bytes from its array's address
+    reduced: tuple[Axis, ...]  # with only the source's stride
+    origins: tuple[int, ...]  # the address of each array's first element
 
     @property
     def outputs(self) -> int:
@@ -82,16 +70,16 @@ def choose_cut(problem: Problem, size: int) -> Cut | None:
         return (
             _keep_short_runs(problem, size) or _keep_outermost(problem, size) or _slice(problem, 1)
         )
-    width = min(problem.kept[0].length, 4 * _WIDE_BYTES // size)
+    width = smaller(problem.kept[0].length, 4 * _WIDE_BYTES // size)
     return _widen_columns(problem, size) or _slice(problem, width)
 
 
 def apply_cut(
-    problem: Problem, cut: Cut, offset: int, size: int
-) -> tuple[list[Problem], Problem, int]:
-    """The problems that write partial results, the one that combines them, and their bytes.
+    problem: Problem, cut: Cut, allocate: Callable[[int], int], size: int
+) -> tuple[list[Problem], Problem]:
+    """The problems that write partial results, and the one that combines them.
 
-    The partial results take `size` bytes each, from `offset`, in the same order as the source.
+    The partial results take `size` bytes each, and lie in the same order as the source.
     """
     axis = problem.reduced[cut.axis]
     others = problem.reduced[: cut.axis] + problem.reduced[cut.axis + 1 :]
@@ -99,42 +87,33 @@ def apply_cut(
     term_stride = axis.stride * (cut.parts if cut.interleaved else 1)
     left_over = axis.length - cut.parts * cut.terms
     slots = Axis(cut.parts + bool(left_over), (part_stride,))
-    *places, slot_stride = dense_strides([*problem.kept, slots], size)
+    stored = *problem.kept, slots
+    lengths = [axis.length for axis in stored]
+    *places, slot_stride = dense_strides(lengths, by_distance(stored), size)
+    partials = allocate(problem.outputs * slots.length * size)
 
     kept = tuple(Axis(old.length, (old.stride, new)) for old, new in zip(problem.kept, places))
     origin = problem.origins[SOURCE]
     parts = Axis(cut.parts, (part_stride, slot_stride))
-    firsts = [Problem((*kept, parts), (*others, Axis(cut.terms, (term_stride,))), (origin, offset))]
+    firsts = [
+        Problem((*kept, parts), (*others, Axis(cut.terms, (term_stride,))), (origin, partials))
+    ]
     if left_over:
-        origins = origin + cut.parts * cut.terms * axis.stride, offset + cut.parts * slot_stride
+        origins = origin + cut.parts * cut.terms * axis.stride, partials + cut.parts * slot_stride
         firsts.append(Problem(kept, (*others, Axis(left_over, (axis.stride,))), origins))
     second = Problem(
         tuple(
             Axis(old.length, (new, *old.strides[TARGET:])) for old, new in zip(problem.kept, places)
         ),
         (Axis(slots.length, (slot_stride,)),),
-        (offset, *problem.origins[TARGET:]),
+        (partials, *problem.origins[TARGET:]),
     )
-    return firsts, second, problem.outputs * slots.length * size
-
-
-def dense_strides(axes: Sequence[Axis], size: int) -> list[int]:
-    """Strides without gaps, for axes that keep their order in memory."""
-    strides = [0] * len(axes)
-    for index in sorted(range(len(axes)), key=lambda index: (axes[index].distance, -index)):
-        strides[index] = size
-        size *= axes[index].length
-    return strides
+    return firsts, second
 
 
 def _merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    merged: list[Axis] = []
-    for axis in sorted((axis for axis in axes if axis.length != 1), key=lambda axis: axis.distance):
-        if merged and axis.strides == tuple(merged[-1].length * n for n in merged[-1].strides):
-            merged[-1] = Axis(merged[-1].length * axis.length, merged[-1].strides)
-        else:
-            merged.append(axis)
-    return tuple(merged)
+    moving = [axis for axis in axes if axis.length != 1]
+    return merged(sorted(moving, key=lambda axis: axis.distance) if len(moving) > 1 else moving)
 
 
 def _keep_short_runs(problem: Problem, size: int) -> Cut | None:
@@ -161,17 +140,17 @@ def _widen_columns(problem: Problem, size: int) -> Cut | None:
     row_bytes = columns.length * size
     if rows.stride != columns.length * columns.stride or row_bytes >= _WIDE_BYTES // 2:
         return None
-    parts = 1 << min(2 * _WIDE_BYTES // row_bytes, rows.length // 16 or 1).bit_length() - 1
+    parts = 1 << smaller(2 * _WIDE_BYTES // row_bytes, rows.length // 16 or 1).bit_length() - 1
     return Cut(0, parts, rows.length // parts, interleaved=True) if parts >= 8 else None
 
 
 def _slice(problem: Problem, width: int) -> Cut | None:
     """Slice the outermost reduced axis if tiles of `width` outputs would be too few or too long."""
     elements = width * problem.terms
-    wanted = max(
+    wanted = larger(
         _ENOUGH_TILES * width // problem.outputs, _FEWEST_SLICES * elements // _MOST_ELEMENTS
     )
-    parts = min(wanted, elements // _SLICE_ELEMENTS)
+    parts = smaller(wanted, elements // _SLICE_ELEMENTS)
     if parts < _FEWEST_SLICES:
         return None
     index = len(problem.reduced) - 1
@@ -180,5 +159,5 @@ def _slice(problem: Problem, width: int) -> Cut | None:
         return Cut(index, length, 1)
     if problem.reduces_innermost and index == 0:
         return Cut(index, parts, length // parts // 64 * 64)  # each starts as aligned as the first
-    even = next((n for n in range(parts, min(2 * parts, parts + 64)) if length % n == 0), parts)
-    return Cut(index, even, length // even)
+    terms = -(-length // parts)  # so that what is left over is less than one part
+    return Cut(index, length // terms, terms)

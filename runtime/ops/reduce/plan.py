@@ -1,122 +1,120 @@
-"""A reduction as a sequence of kernel passes, made once and run on any arrays of its layout."""
+"""The planner of a reduction: it checks a call's shapes, places the result and adds the passes."""
 
-import struct
-from itertools import pairwise
-from typing import NamedTuple
+import math
+import warnings
+from functools import partial
+from typing import Any
 
-from jitgen.kernels.loops.reduce import kernel
-from jitgen.kernels.loops.reduce.config import Elements, Output, ReduceConfig
-from jitgen.runtime.machine import arrays, cache, threads
-from jitgen.runtime.machine.dispatch import Target
-from jitgen.runtime.ops.reduce import geometry
+import numpy as np
+
+from jitgen.dtypes import DType
+from jitgen.runtime.machine import cache
+from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.launch import Launch
+from jitgen.runtime.machine.steps import Steps, View
+from jitgen.runtime.ops.axes import Axis, Shape, by_distance, empty_in_order, overlap
+from jitgen.runtime.ops.post_ops import operand_strides
+from jitgen.runtime.ops.reduce.arguments import Axes
 from jitgen.runtime.ops.reduce.geometry import Problem
-from jitgen.runtime.ops.reduce.recipe import Recipe
-from jitgen.runtime.ops.reduce.schedule import lane_bits, schedule
+from jitgen.runtime.ops.reduce.passes import Passes
+from jitgen.runtime.ops.reduce.recipe import Options, element_type, recipe_for
+from jitgen.runtime.ops.reduce.reductions import IfEmpty, Reduction
 
-_BYTES_PER_THREAD = 2**18  # less than this is not worth waking one
-_ELEMENTS_PER_TURN = 2**24  # of each thread, before Python gets to handle Ctrl-C
-_TASKS_PER_THREAD = 4
-_CACHE_LINE = 64
+NO_OPTIONS = Options()
 
-# The two parts of a `ReduceArguments`.
-_pack_start, _pack_task = struct.Struct("<4q").pack, struct.Struct("<3q").pack
+_WORD = np.dtype(np.int64)
 
 
-class Buffers(NamedTuple):
-    """Whether a pass reads and writes partial results, rather than the caller's arrays."""
-
-    reads_scratch: bool = False
-    writes_scratch: bool = False
+def new_launch(reduction: Reduction, options: Options = NO_OPTIONS, attempt: int = 0) -> Launch:
+    """It takes `a`, `axis`, `keepdims` and `out`, and with options also `initial` and operands."""
+    return Launch(partial(_plan, reduction, options, attempt))
 
 
-class Pass:
-    def __init__(
-        self, problem: Problem, config: ReduceConfig, buffers: Buffers, terms: int, target: Target
-    ) -> None:
-        config, self._words, self.tiles = schedule(problem, config, target.isa, terms)
-        self.function = cache.load(kernel.generate, config, target)
-        self.schedule = arrays.address(self._words)
-        self.reads_scratch, self.writes_scratch = buffers
-        elements = problem.outputs * max(1, problem.terms)
-        size = config.reducer.lanes.size * (8 if config.reducer.costly else 1)
-        self.most_threads = min(self.tiles, max(1, elements * size // _BYTES_PER_THREAD))
-        self._tiles_per_turn = max(1, self.tiles * _ELEMENTS_PER_TURN // elements)
-        self._turns: dict[int, list[list[bytes]]] = {}
+launch_for = cache.planned(new_launch)
 
-    def run(self, start: bytes, operands: bytes) -> None:
-        """`start` holds the arguments that change from call to call."""
-        workers = min(self.most_threads, threads.usable()) if self.most_threads > 1 else 1
-        turns = self._turns.get(workers) or self._divide(workers)
-        for tasks in turns:
-            if workers == 1:
-                self.function.run(start + tasks[0] + operands)
-            else:
-                threads.run(self.function, [start + task + operands for task in tasks])
 
-    def _divide(self, workers: int) -> list[list[bytes]]:
-        """The rest of the arguments, for each task of each turn."""
-        turns, turn = [], self._tiles_per_turn * workers
-        for first in range(0, self.tiles, turn):
-            tiles = min(turn, self.tiles - first)
-            share = min(tiles, self.most_threads) // workers // _TASKS_PER_THREAD
-            count = (
-                min(tiles, workers * max(1, min(share, _TASKS_PER_THREAD))) if workers > 1 else 1
+def _plan(
+    reduction: Reduction,
+    options: Options,
+    attempt: int,
+    steps: Steps,
+    a: View,
+    axis: Axes,
+    keepdims: bool,
+    out: View | None,
+    initial: View | None = None,
+    *operands: View,
+) -> Any:
+    if out is not None:
+        if not steps.is_writable(out):
+            raise ValueError("out is read-only; pass a writeable array")
+        element_type(out.dtype, "out's dtype")
+    recipe = recipe_for(reduction, a.dtype, options, None if out is None else out.dtype)
+    axes = reduced_axes(reduction, axis, a.ndim)
+    reduced = tuple([Axis(a.shape[index], (a.strides[index],)) for index in axes])
+    kept = [
+        Axis(1 if index in axes else length, (stride,))
+        for index, (length, stride) in enumerate(zip(a.shape, a.strides))
+        if keepdims or index not in axes
+    ]
+    shape = tuple([axis.length for axis in kept])
+    if out is not None and out.shape != shape:
+        raise ValueError(f"out must have the result's shape, {shape}; got {out.shape}")
+    if not math.prod(axis.length for axis in reduced):
+        if reduction.if_empty is IfEmpty.RAISE and initial is None:
+            raise ValueError(
+                f"zero-size array to reduction operation {reduction.name} which has no identity: "
+                f"a has shape {a.shape} and axis is {axis}; pass initial="
             )
-            edges = [first + tiles * task // count for task in range(count + 1)]
-            turns.append([_pack_task(self.schedule, *span) for span in pairwise(edges)])
-        self._turns[workers] = turns
-        return turns
-
-
-class Plan:
-    """The passes for one of a reduction's reducers."""
-
-    def __init__(self, problem: Problem, recipe: Recipe, target: Target, attempt: int = 0) -> None:
-        self._problem, self._recipe, self._target, self._attempt = problem, recipe, target, attempt
-        self._reducer = recipe.reducer(attempt)
-        self._fallback: Plan | None = None
-        self.passes: list[Pass] = []
-        self._scratch_bytes = _CACHE_LINE  # the word for range errors comes first
-        if problem.outputs:
-            self._add(
-                problem, ReduceConfig(self._reducer, recipe.elements, recipe.output), Buffers()
+        if reduction.if_empty is IfEmpty.WARN:
+            steps.before(
+                warnings.warn, f"{reduction.name.capitalize()} of empty slice", RuntimeWarning
             )
+    inputs = [operand_strides(shape, operand.shape, operand.strides) for operand in operands]
 
-    def run(self, source: int, target: int, initial: float, operands: bytes) -> None:
-        bits = lane_bits(initial, self._reducer.lanes) if self._recipe.output.initial else 0
-        scratch = arrays.take_scratch(self._scratch_bytes)
-        base = arrays.address(scratch)
-        scratch[0] = lost = 0
-        for step in self.passes:
-            reads, writes = (
-                base if step.reads_scratch else source,
-                base if step.writes_scratch else target,
-            )
-            step.run(_pack_start(reads, writes, base, bits), operands)
-            if lost := scratch[0]:
-                break
-        arrays.return_scratch(scratch)
-        if lost:
-            if self._fallback is None:
-                self._fallback = Plan(self._problem, self._recipe, self._target, self._attempt + 1)
-            self._fallback.run(source, target, initial, operands)
+    read = a, *operands
+    if out is not None and out.dtype == recipe.written and not any(overlap(out, x) for x in read):
+        result = out
+    elif out is None and not shape:
+        result = View(steps.table([0]), (), (), recipe.written)
+    else:  # as in NumPy, a new result's axes keep their order in memory
+        result = empty_in_order(steps, shape, by_distance(kept), recipe.written)
+    if result.size:
+        reducer, start = recipe.reducer(attempt), 0
+        if initial is not None:
+            start = steps.word(steps.dense(steps.before(_bits, initial, reducer.lanes), (), _WORD))
+        strides = zip((axis.stride for axis in kept), result.strides, *inputs)
+        origins = a.address, result.address, *(operand.address for operand in operands)
+        problem = Problem(tuple(map(Axis, shape, strides)), reduced, origins)
+        range_error = Passes(steps, start, problem.terms).run(problem, recipe, reducer)
+        if reducer.range_errors:
+            steps.retry_if(range_error, partial(_retry, reduction, options, attempt + 1))
 
-    def _add(self, problem: Problem, config: ReduceConfig, buffers: Buffers) -> None:
-        problem, (reducer, elements, output, _) = geometry.simplified(problem), config
-        cut = geometry.choose_cut(problem, elements.dtype.size)
-        if cut is None:
-            self.passes.append(Pass(problem, config, buffers, self._problem.terms, self._target))
-            return
-        lanes = reducer.lanes
-        firsts, second, nbytes = geometry.apply_cut(
-            problem, cut, self._scratch_bytes, lanes.size * reducer.words
-        )
-        self._scratch_bytes += -(-nbytes // _CACHE_LINE) * _CACHE_LINE
-        # Where a partial result is like any element, these passes share the ordinary kernels.
-        writing = ReduceConfig(
-            reducer.writing_partials(), elements, Output(result=lanes, target=lanes)
-        )
-        for first in firsts:
-            self._add(first, writing, buffers._replace(writes_scratch=True))
-        reading = ReduceConfig(reducer.reading_partials(), Elements(lanes), output)
-        self._add(second, reading, buffers._replace(reads_scratch=True))
+    if out is not None and result is not out:
+        steps.after(np.copyto, out, result, "unsafe")
+    elif out is None and not shape:
+        return steps.scalar(result.address, result.dtype)
+    return out or result
+
+
+def _retry(reduction: Reduction, options: Options, attempt: int, *arguments: Any) -> Any:
+    return launch_for(reduction, options, attempt).run(*arguments)
+
+
+def _bits(initial: Array, lanes: DType) -> Array:
+    return np.array(int.from_bytes(lanes.encode(initial.item()), "little", signed=True), _WORD)
+
+
+def reduced_axes(reduction: Reduction, axis: Axes, ndim: int) -> Shape:
+    if axis is None:
+        return tuple(range(ndim))
+    if ndim == 0 and axis in (0, -1) and reduction.scalars_have_axis:
+        return ()
+    given = [int(index) for index in (axis if isinstance(axis, tuple) else (axis,))]
+    for index in given:
+        if not -ndim <= index < ndim:
+            raise np.exceptions.AxisError(index, ndim)
+    axes = tuple(index % ndim for index in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name each axis at most once; got {axis}")
+    return axes

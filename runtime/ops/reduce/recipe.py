@@ -53,6 +53,7 @@ def _result_dtype(reduction: Reduction, source: NumpyType, dtype: NumpyType | No
     return native if element.is_float else reduction.integer_result(native)
 
 
+@lru_cache(maxsize=256)
 def recipe_for(
     reduction: Reduction, source: NumpyType, options: Options, out: NumpyType | None
 ) -> Recipe:

@@ -4,10 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jitgen.asm.arguments import FIELD_BYTES
-from jitgen.dtypes import DType
 from jitgen.isa import Isa
 from jitgen.kernels.loops.reduce.config import (
     LONGEST_PACKED,
@@ -17,21 +14,21 @@ from jitgen.kernels.loops.reduce.config import (
     Schedule,
     most_lanes,
 )
-from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.reduce.geometry import Axis, Problem
+from jitgen.runtime.machine import tuning
+from jitgen.runtime.machine.symbols import larger, smaller
+from jitgen.runtime.ops.axes import Axis
+from jitgen.runtime.ops.reduce.geometry import Problem
 
 _LONG_AXIS = 32
 _SHORT_ROW_BYTES = 512
 _TILE_ELEMENTS = 2**14  # so that threads have tiles to share
-_CACHED_BYTES = 2**14
-_UNCACHED_BYTES = 2**23
 # Steps of a running total before it joins the cascade. These keep the error near pairwise.
 _ROW_STEPS, _COLUMN_STEPS = 16, 8
 
 
 class Scheduled(NamedTuple):
     config: ReduceConfig
-    words: Array  # a `Schedule` and its tables
+    words: list[int]  # a `Schedule` and its tables
     tiles: int
 
 
@@ -40,11 +37,11 @@ def schedule(problem: Problem, config: ReduceConfig, isa: Isa, terms: int) -> Sc
     kept = list(problem.kept) or [Axis(1, (0,) * len(problem.origins))]
     reduced = list(problem.reduced) or [Axis(1, (0,))]
     outputs, run, layout = _choose_layout(problem, kept, reduced, config, isa)
-    kept.remove(outputs)
-    reduced.remove(run)
+    kept = [axis for axis in kept if axis is not outputs]
+    reduced = [axis for axis in reduced if axis is not run]
     config = config._replace(layout=layout)
 
-    block = max(1, run.length)
+    block = larger(1, run.length)
     if config.reducer.rounds:
         # The errors of many lanes average out, so those may run twice as far.
         row_steps = _ROW_STEPS * (2 if layout.lanes >= 8 else 1)
@@ -68,14 +65,10 @@ def schedule(problem: Problem, config: ReduceConfig, isa: Isa, terms: int) -> Sc
         block=block,
         blocks=blocks,
         block_table=block_table * FIELD_BYTES,
-        terms=lane_bits(terms, config.reducer.lanes),
+        terms=terms,
     )
     words = [*fields, *problem.origins, *outputs.strides, *_table(tile_axes), *_table(block_axes)]
-    return Scheduled(config, np.array(words, np.int64), math.prod(line[0] for line in tile_axes))
-
-
-def lane_bits(value: float, lanes: DType) -> int:
-    return int.from_bytes(lanes.encode(value), "little", signed=True)
+    return Scheduled(config, words, math.prod(line[0] for line in tile_axes))
 
 
 def _choose_layout(
@@ -85,14 +78,15 @@ def _choose_layout(
     reducer, elements = config.reducer, config.elements
     element = elements.dtype.size * reducer.element_words
     fewest = 16 // reducer.lanes.size  # rows are folded by shuffles, which need a whole register
-    uncached = problem.outputs * problem.terms * element >= _UNCACHED_BYTES
+    uncached = problem.outputs * problem.terms * element >= tuning.UNCACHED_BYTES
 
     def laid_along(axis: Axis) -> Layout:
         strided = axis.length > 1 and (axis.stride != element or element != elements.dtype.size)
         most = most_lanes(isa, reducer, elements, strided=strided)
         if uncached:  # loads of 64 bytes were a quarter slower from main memory
             most = min(most, 32 // elements.dtype.size)
-        return Layout(lanes=min(most, 1 << axis.length.bit_length() - 1), group=1, strided=strided)
+        lanes = 1 << smaller(most, axis.length).bit_length() - 1
+        return Layout(lanes=lanes, group=1, strided=strided)
 
     outputs, run = kept[0], reduced[0]
     if (
@@ -105,7 +99,7 @@ def _choose_layout(
         and not reducer.costly
     ):
         lanes = min(2 * fewest, most_lanes(isa, reducer, elements, strided=False))
-        return outputs, run, Layout("packed", lanes, run.length)
+        return outputs, run, Layout("packed", lanes, int(run.length))
 
     if problem.reduces_innermost and run.length >= fewest:
         lanes_axis = run
@@ -132,7 +126,7 @@ def _choose_layout(
 
 
 def _nearest_long(axes: Sequence[Axis]) -> Axis:
-    return min(axes, key=lambda axis: (-min(axis.length, _LONG_AXIS), axis.distance))
+    return min(axes, key=lambda axis: (-smaller(axis.length, _LONG_AXIS), axis.distance))
 
 
 def _tile_length(problem: Problem, config: ReduceConfig, outputs: Axis, blocks: int) -> int:
@@ -142,10 +136,13 @@ def _tile_length(problem: Problem, config: ReduceConfig, outputs: Axis, blocks: 
         unit, levels = layout.lanes, (blocks - 1).bit_length() + 1
         most = min(most, config.word_bytes // levels // reducer.lanes.size)
         if layout.strided:  # the elements between the lanes should still be cached for their turn
-            most = min(most, max(_LONG_AXIS, _CACHED_BYTES // (outputs.stride or 1)))
+            cached = tuning.cache_sizes().l1_data // 2 // (outputs.stride or 1)
+            most = smaller(most, larger(_LONG_AXIS, cached))
     else:
         unit = layout.group if layout.kind == "rows" else layout.lanes
-        most = min(most, max(unit, _TILE_ELEMENTS // problem.terms))
+        most = smaller(most, larger(unit, _TILE_ELEMENTS // problem.terms))
+    if outputs.length <= unit:
+        return unit
     units = -(-outputs.length // unit)
     tiles = -(-units // (most // unit))
     return -(-units // tiles) * unit
@@ -155,9 +152,9 @@ def _with_pieces(axis: Axis, piece: int, others: list[Axis]) -> list[list[int]]:
     """A table's lines, innermost first: the `others`, and the pieces that `axis` is cut into."""
     lines = [[other.length, 0, *other.strides] for other in others]
     if axis.length > piece or not lines:
-        pieces = max(1, -(-axis.length // piece))
+        pieces = larger(1, -(-axis.length // piece))
         lines.append([pieces, piece, *(stride * piece for stride in axis.strides)])
-    return sorted(lines, key=lambda line: line[2] or math.inf)
+    return sorted(lines, key=lambda line: line[2] or math.inf) if len(lines) > 1 else lines
 
 
 def _table(lines: list[list[int]]) -> list[int]:

@@ -13,8 +13,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, Invalid
 import jitgen
 from jitgen.interop.onnx import InferenceSession
 from jitgen.interop.onnx.recurrent import RecurrentOperator
+from jitgen.runtime.machine import threads
 from jitgen.runtime.ops.ort.node import nodes_by_key
-from jitgen.runtime.ops.ort.tensors import NodeTensors
 from tests.interop.onnx.models import (
     GATES,
     assert_same,
@@ -102,8 +102,14 @@ def test_use_isa_and_trace_reach_a_repeated_call(lstm, isa):
 def test_threads_are_the_sessions_and_do_not_change_the_result(shape, monkeypatch):
     node, feeds, weights = recurrent("LSTM", shape=shape)
     model, before = model_of([node], feeds, weights), jitgen.get_num_threads()
-    shared, share = [], NodeTensors._share
-    monkeypatch.setattr(NodeTensors, "_share", lambda *a: (shared.append(a[2]), share(*a))[1])
+    shared, sharing = [], threads.sharing
+
+    def spy(job, count, hosts):
+        assert hosts.share
+        shared.append(count)
+        return sharing(job, count, hosts)
+
+    monkeypatch.setattr(threads, "sharing", spy)
     alone = session_of(model, threads=1).run(None, feeds)
     assert_same(alone, on_onnxruntime(model, feeds))
     assert not shared

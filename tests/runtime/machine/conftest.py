@@ -13,8 +13,7 @@ def empty_cache(monkeypatch):
     def empty():
         monkeypatch.setattr(cache, "_recent", OrderedDict())
         monkeypatch.setattr(cache, "_alive", weakref.WeakValueDictionary())
-        for plans in cache._plan_caches:
-            plans.cache_clear()
+        cache.forget_plans()
 
     empty()
     yield empty

@@ -8,8 +8,7 @@ import pytest
 
 import jitgen
 from jitgen import generator
-from jitgen.runtime.machine import threads
-from jitgen.runtime.ops.custom import elementwise
+from jitgen.runtime.machine import threads, tuning
 from tests.processes import ROOT, run_python
 
 
@@ -87,7 +86,7 @@ def test_threads_and_parts_change_nothing(shapes, guard, monkeypatch):
     x, y = (guard(whole_numbers(*shape)) for shape in shapes)
     for count, elements_per_call in (1, 2**23), (3, 2**23), (2, 9000):
         monkeypatch.setattr(threads, "_requested", count)
-        monkeypatch.setattr(elementwise, "_ELEMENTS_PER_CALL", elements_per_call)
+        monkeypatch.setattr(tuning, "SLICE_COST", elements_per_call * tuning.SLOW_ELEMENT_COST)
         assert (axpy(2, x, y) == 2 * x + y).all()
 
 

@@ -1,0 +1,134 @@
+"""The launcher: it interprets a launch's commands, which work out arguments and call kernels.
+
+A command works on a frame of 64-bit words on the stack. Each of its two operands is a word times a
+scale plus an offset, so that most of a planner's arithmetic takes no command of its own.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from jitgen.asm.arguments import FIELD_BYTES, layout
+from jitgen.asm.assembler import Arguments, Assembler, Kernel
+from jitgen.asm.operands import RAX, RDX, TOUCH, Bank, Label
+from jitgen.asm.scalars import Int
+from jitgen.isa import Isa
+
+# The words that have a meaning from the start. A call's further arguments follow them.
+ZERO, FRAME_ADDRESS, INPUT, MORE_ARGUMENTS = range(4)
+MOST_ARGUMENTS = 6
+
+
+class Operation(IntEnum):
+    """The commonest come first. Any of them follows the link if its arithmetic overflows."""
+
+    LOAD = 0  # the word at the left operand, and-ed with the right
+    EQUAL = 1  # a guard: it follows the link unless it holds
+    ADD = 2
+    LESS = 3  # a guard
+    CALL = 4  # the left operand, with the right as its first argument
+    UNEQUAL = 5  # a guard
+    MULTIPLY = 6
+    SMALLER = 7
+    LARGER = 8
+    SHIFT_RIGHT = 9
+    AND = 10
+    FLOOR_DIVIDE = 11  # by a positive number
+    TO_FLOAT32 = 12  # from the bits of a float64 to those of the nearest float32
+    RETURN = 13  # the left operand
+
+
+class Command(NamedTuple):
+    operation: int
+    target: int  # the word that takes the result
+    left: int
+    left_scale: int
+    left_offset: int
+    right: int
+    right_scale: int
+    right_offset: int
+    link: int  # the address of another command
+
+
+class LauncherConfig(NamedTuple):
+    frame_words: int
+    commands_offset: int  # where the first argument's struct points to the first command
+
+
+def generate(config: LauncherConfig, isa: Isa) -> Kernel:
+    """`result launch(holder, input)`"""
+    asm = Assembler("launch", isa, Command)
+    given = asm.incoming(1)
+    at = asm.integer(asm.argument_address.at(config.commands_offset))
+    frame, result = asm.address_of(asm.local(config.frame_words * FIELD_BYTES)), asm.integer(0)
+    follow, done = Label("follow_link"), Label("done")
+    for word, value in (ZERO, result), (FRAME_ADDRESS, frame), (INPUT, given):
+        asm.MOV(frame.at(word, FIELD_BYTES), value)
+
+    command = Arguments(Command, at)
+    with asm.loop("commands") as commands:
+        left, right = (_operand(asm, frame, command, side, follow) for side in ("left", "right"))
+        for operation in asm.switch(command.operation, list(Operation), "operation"):
+            if operation == Operation.RETURN:
+                result.set(left)
+                asm.JMP(done)
+            else:
+                _perform(asm, Operation(operation), left, right, frame, follow)
+        asm.MOV(frame.at(command.target, FIELD_BYTES), left)
+        at += layout(Command).size
+        asm.JMP(commands.top)
+        asm.place(follow)
+        at.set(command["link"])
+    asm.place(done)
+    Int(asm, result, pinned=RAX)
+    return asm.finish()
+
+
+def _operand(asm: Assembler, frame: Int, command: Arguments, side: str, overflow: Label) -> Int:
+    value = asm.integer(frame.at(asm.integer(command[side]), FIELD_BYTES))
+    value *= command[f"{side}_scale"]
+    asm.JO(overflow)
+    value += command[f"{side}_offset"]
+    asm.JO(overflow)
+    return value
+
+
+def _perform(
+    asm: Assembler, operation: Operation, left: Int, right: Int, frame: Int, follow: Label
+) -> None:
+    """Leave the result in `left`."""
+    match operation:
+        case Operation.LOAD:
+            left.set(left.at())
+            asm.AND(left, right)
+        case Operation.EQUAL:
+            (left != right).jump_to(follow)
+        case Operation.UNEQUAL:
+            (left == right).jump_to(follow)
+        case Operation.LESS:
+            (left >= right).jump_to(follow)
+        case Operation.ADD | Operation.MULTIPLY:
+            asm.emit("ADD" if operation == Operation.ADD else "IMUL", left, right)
+            asm.JO(follow)
+        case Operation.SMALLER:
+            left.set_if(right < left, right)
+        case Operation.LARGER:
+            left.set_if(right > left, right)
+        case Operation.SHIFT_RIGHT:
+            left.set(left >> right)
+        case Operation.AND:
+            asm.AND(left, right)
+        case Operation.FLOOR_DIVIDE:
+            quotient, remainder = Int(asm, left, pinned=RAX), Int(asm, 0, pinned=RDX)
+            asm.CQO()
+            asm.IDIV(right)
+            asm.emit(TOUCH, quotient, remainder)
+            left.set(quotient + (remainder >> 63))
+        case Operation.TO_FLOAT32:
+            number = asm.register(Bank.VECTOR, 16)
+            asm.MOVQ(number, left)
+            asm.CVTSD2SS(number, number)
+            asm.MOVD(left.low(4), number)
+        case Operation.CALL:
+            count = len(asm.abi.argument_gprs) - 1
+            more = [frame.at(MORE_ARGUMENTS + n, FIELD_BYTES) for n in range(count)]
+            left.set(asm.call(left, right, *more))
