@@ -109,11 +109,13 @@ class Reduction(Case):
 class Recurrent(Case):
     """One layer over a sequence, from a given state. GRUs are linear before reset.
 
+    No library has the light GRU built in, so each runs it as a user would write it.
+
     The `gradients` task adds the backward pass for a given output gradient. The `step` task is a
     whole PyTorch training step: forward, mean squared error, backward and Adam.
     """
 
-    cell: Literal["LSTM", "GRU", "AUGRU"]
+    cell: Literal["LSTM", "GRU", "AUGRU", "LiGRU"]
     steps: int
     batch: int
     input_size: int
@@ -126,7 +128,7 @@ class Recurrent(Case):
 
     @property
     def gates(self) -> int:
-        return 4 if self.cell == "LSTM" else 3
+        return {"LSTM": 4, "LiGRU": 2}.get(self.cell, 3)
 
     @property
     def states(self) -> tuple[str, ...]:

@@ -119,6 +119,11 @@ def recurrent(case: Recurrent, data: Arrays) -> Arrays:
             c_prev, c = c, f * c + i * g
             states.append(o * np.tanh(c))
             tape.append((i, f, g, o, c_prev, np.tanh(c)))
+        elif case.cell == "LiGRU":
+            z_u, z_o = np.split(z + from_state, 2, axis=1)
+            u, o = _sigmoid(z_u), np.maximum(z_o, 0)
+            states.append(u * h + (1 - u) * o)
+            tape.append((u, o))
         else:
             r, u, _ = np.split(_sigmoid(z + from_state), 3, axis=1)
             grid = from_state[:, 2 * case.units :]
@@ -142,6 +147,11 @@ def recurrent(case: Recurrent, data: Arrays) -> Arrays:
             dz_g, dz_o = dc * i * (1 - g**2), dh * tanh_c * o * (1 - o)
             d_from_input[t] = d_from_state[t] = np.hstack([dz_i, dz_f, dz_g, dz_o])
             dh, dc = d_from_state[t] @ w_hh, dc * f
+        elif case.cell == "LiGRU":
+            u, o = tape[t]
+            dz_u, dz_o = dh * (states[t] - o) * u * (1 - u), dh * (1 - u) * (o > 0)
+            d_from_input[t] = d_from_state[t] = np.hstack([dz_u, dz_o])
+            dh = d_from_state[t] @ w_hh + dh * u
         else:
             (r, u, o, grid), a = tape[t], attention[t]
             d_keep = dh * (states[t] - o)

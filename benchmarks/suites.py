@@ -46,6 +46,7 @@ TRAINING = (
     Recurrent("batch-gru", "GRU", 50, 32, 256, 256),
     Recurrent("wide-lstm", "LSTM", 30, 64, 512, 512),
 )
+CUSTOM_CELL = Recurrent("light-gru", "LiGRU", 96, 32, 8, 64)
 
 # Name, batch, input channels, output channels, groups, size, kernel, stride, padding.
 CONVOLUTIONS = (
@@ -74,6 +75,7 @@ def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
                 for case in TRAINING
                 if case.cell != "AUGRU"  # PyTorch has none.
             ),
+            replace(CUSTOM_CELL, task="gradients", group="custom-cell"),
         ],
         "conv": [
             *(replace(case, group="channels-last") for case in CONVOLUTIONS),

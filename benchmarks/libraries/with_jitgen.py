@@ -55,9 +55,19 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield _model(case, data, threads)
 
 
+def _light_gru_layer(input_size: int, units: int, dtype: str) -> Any:
+    @jitgen.cell(gates=2)
+    def light_gru(wx: Any, uh: Any, h: Any) -> Any:
+        u = 1 / (1 + np.exp(-(wx[0] + uh[0])))
+        return u * h + (1 - u) * np.maximum(wx[1] + uh[1], 0)
+
+    return jitgen.Recurrent(light_gru, input_size, units, dtype=dtype)
+
+
 def _recurrent(case: Recurrent, data: Arrays) -> Iterator[Job]:
     dtype = case.dtype if case.dtype in _HALF_TYPES else "float32"
-    layer = getattr(jitgen, case.cell)(case.input_size, case.units, dtype=dtype)
+    kind = _light_gru_layer if case.cell == "LiGRU" else getattr(jitgen, case.cell)
+    layer = kind(case.input_size, case.units, dtype=dtype)
     layer.load_state_dict({name: data[name] for name in PARAMETERS})
     x, h = (aligned_copy(data[name], _HALF_TYPES.get(case.dtype)) for name in ("x", "h"))
     hx = (h, data["c"]) if case.cell == "LSTM" else h

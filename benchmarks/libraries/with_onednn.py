@@ -58,7 +58,7 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
         case Recurrent(task="inference"):
             with contextlib.suppress(dnnl.UnimplementedError):
                 yield _inference(case, data)
-        case Recurrent(task="gradients"):
+        case Recurrent(cell="GRU" | "LSTM" | "AUGRU", task="gradients"):
             yield _gradients(case, data)
         case Convolution():
             for backward_data in (False, True):

@@ -1,4 +1,4 @@
-"""PyTorch's ways to run each case, in eager mode."""
+"""PyTorch's ways to run each case, in eager mode, and in TorchScript for a loop over steps."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -34,6 +34,9 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield from _inference(case, data)
         case Recurrent(cell="GRU" | "LSTM", task="gradients"):
             yield _gradients(case, data)
+        case Recurrent(cell="LiGRU", task="gradients"):
+            yield _loop_gradients("loop", _light_gru, data)
+            yield _loop_gradients("TorchScript", torch.jit.script(_light_gru), data)
         case Recurrent(cell="GRU" | "LSTM", task="step"):
             yield training_step("stock", case, data)
         case Convolution():
@@ -114,8 +117,32 @@ def _gradients(case: Recurrent, data: Arrays) -> Job:
         y, _ = module(x, hx)
         return y, *torch.autograd.grad(y, leaves, dy)
 
-    names = ("y", "dx", *PARAMETERS)
-    return Job("autograd", call, lambda result: dict(zip(names, map(_array, result), strict=True)))
+    return Job("autograd", call, _read_gradients)
+
+
+def _read_gradients(result: tuple[torch.Tensor, ...]) -> Arrays:
+    return dict(zip(("y", "dx", *PARAMETERS), map(_array, result), strict=True))
+
+
+def _light_gru(h: torch.Tensor, leaves: list[torch.Tensor]) -> torch.Tensor:
+    x, w_ih, w_hh, b_ih, b_hh = leaves
+    outputs = []
+    for from_input in torch.nn.functional.linear(x, w_ih, b_ih + b_hh).unbind():
+        z_u, z_o = torch.addmm(from_input, h, w_hh.t()).chunk(2, 1)
+        h = torch.lerp(torch.relu(z_o), h, torch.sigmoid(z_u))
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def _loop_gradients(variant: str, layer: Callable[..., torch.Tensor], data: Arrays) -> Job:
+    leaves = [torch.from_numpy(data[name]).requires_grad_() for name in ("x", *PARAMETERS)]
+    h, dy = torch.from_numpy(data["h"][0]), torch.from_numpy(data["dy"])
+
+    def call() -> tuple[torch.Tensor, ...]:
+        y = layer(h, leaves)
+        return y, *torch.autograd.grad(y, leaves, dy)
+
+    return Job(variant, call, _read_gradients)
 
 
 def training_step(

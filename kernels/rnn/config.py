@@ -20,7 +20,7 @@ class Product(NamedTuple):
 
     name: str  # a key of `PARAMETERS`
     parameter: str
-    runs: tuple[range, ...]  # of the parameter's rows; several if a gate between is left out
+    runs: tuple[slice, ...]  # of the parameter's rows; several if a gate between is left out
     columns: int
     depth: int
 
@@ -127,10 +127,10 @@ class CellConfig(NamedTuple):
         return Fields(offsets | {name: offsets["input"] + shared[name] for name in shared}, stride)
 
 
-def _runs(gates: list[int], width: int) -> tuple[range, ...]:
+def _runs(gates: list[int], width: int) -> tuple[slice, ...]:
     starts = [gate for gate in gates if gate - 1 not in gates]
     stops = [gate + 1 for gate in gates if gate + 1 not in gates]
-    return tuple(range(start * width, stop * width) for start, stop in zip(starts, stops))
+    return tuple(slice(start * width, stop * width) for start, stop in zip(starts, stops))
 
 
 def _lay_out(sizes: dict[str, int], element_size: int) -> tuple[dict[str, int], int]:

@@ -36,7 +36,7 @@ CONVOLUTIONS = [
     for layout in ("last", "first")
 ]
 COMMON = [*REDUCTIONS, *INFERENCE, *CONVOLUTIONS]
-TRAINING = [*GRADIENTS, *STEPS]
+TRAINING = [*GRADIENTS, *STEPS, Recurrent("LiGRU", "LiGRU", 4, 3, 5, 8, task="gradients")]
 IN_PROCESS = {
     "numpy": [*KERNELS, *REDUCTIONS],
     "torch": [*COMMON, *TRAINING, *BFLOAT16, *FLOAT16, *INT8],
@@ -45,6 +45,7 @@ IN_PROCESS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 @pytest.mark.filterwarnings("ignore:.*quantiz.*deprecated")
 @pytest.mark.parametrize(
     ("library", "case"),

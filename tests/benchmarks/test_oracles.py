@@ -10,7 +10,7 @@ from jitgen.benchmarks.cases import PARAMETERS, Convolution, Recurrent, Staging
 from jitgen.benchmarks.suites import cases_of, select
 
 
-@pytest.mark.parametrize("cell", ["LSTM", "GRU", "AUGRU"])
+@pytest.mark.parametrize("cell", ["LSTM", "GRU", "AUGRU", "LiGRU"])
 def test_gradients_match_finite_differences(cell):
     case = Recurrent("case", cell, 4, 2, 3, 5, task="gradients")
     data = {name: array.astype(np.float64) for name, array in case.inputs().items()}

@@ -97,14 +97,15 @@ class Backprop:
             width = spec.cell_of(layer).inputs * (spec.directions if separate else 1)
             below = arrays.aligned_empty(order.sequence_shape(width), "f4") if layer else dx
             for direction, d_output in enumerate(by_direction(spec, dy)):
+                d_input = below
+                if separate and below is not None:
+                    d_input = by_direction(spec, below)[direction]
                 sweep = _BackwardSweep(
                     layer,
                     direction,
                     records[layer * spec.directions + direction],
                     d_output,
-                    by_direction(spec, below)[direction]
-                    if separate and below is not None
-                    else below,
+                    d_input,
                     add_to_dx=direction > 0 and not separate,
                     d_attention=None if d_attention is None else np.zeros_like(d_attention),
                 )
@@ -207,5 +208,5 @@ class Backprop:
             bounds = [panels * part // parts for part in range(parts + 1)]
             threads.run(function, [function.pack(*shared, *share) for share in pairwise(bounds)])
             if len(product.runs) > 1:  # those were copies
-                rows = np.concatenate([np.arange(run.start, run.stop) for run in product.runs])
+                rows = np.r_[product.runs]
                 whole_weight[rows], whole_bias[rows] = d_weight, d_bias

@@ -3,6 +3,8 @@
 Layers, PyTorch's operators and ONNX nodes all wrap `forward` and `backward`.
 """
 
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +33,7 @@ class Gradients(NamedTuple):
 
 def workspace_bytes(spec: Spec, slots: int) -> int:
     """What training keeps of `slots` (steps times rows) inputs. It does not depend on the ISA."""
-    return slots * sum(_record_bytes(spec, layer) for layer in range(spec.layers))
+    return slots * _record_offsets(spec)[-1]
 
 
 def forward(
@@ -136,17 +138,16 @@ def _check_workspace(spec: Spec, workspace: Array, order: RowOrder) -> None:
         raise ValueError(f"workspace must be {needed} contiguous bytes; got {workspace.nbytes}")
 
 
-def _record_bytes(spec: Spec, layer: int) -> int:
-    return spec.directions * spec.cell_of(layer).record().stride
+@lru_cache(maxsize=256)
+def _record_offsets(spec: Spec) -> tuple[int, ...]:
+    """For one slot: where each layer and direction's records start, and then where all end."""
+    strides = [spec.cell_of(layer).record().stride for layer in range(spec.layers)]
+    return 0, *accumulate(stride for stride in strides for _ in range(spec.directions))
 
 
 def _record_addresses(spec: Spec, workspace: Array, order: RowOrder) -> list[int]:
-    """Where each layer and direction's records start."""
-    starts = [address(workspace)]
-    for layer in range(spec.layers):
-        for _ in range(spec.directions):
-            starts.append(starts[-1] + order.slots * _record_bytes(spec, layer) // spec.directions)
-    return starts
+    start = address(workspace)
+    return [start + order.slots * offset for offset in _record_offsets(spec)]
 
 
 def _can_write(out: Array | None, *read: Array | None) -> bool:

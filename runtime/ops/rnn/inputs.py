@@ -166,7 +166,7 @@ def checked_attention(spec: Spec, layout: Layout, attention: ArrayLike | None) -
             raise TypeError(f"an AUGRU needs attention, of shape {layout.shape()}")
         return None
     if not spec.cell.attention:
-        raise TypeError(f"attention is for an AUGRU; this layer is a {spec.cell.name.upper()}")
+        raise TypeError(f"attention is for an AUGRU; this layer's cell is {spec.cell.name}")
     array = real_array("attention", attention)
     if array.shape == layout.shape(1):
         array = array[..., 0]

@@ -112,8 +112,9 @@ class Weights:
 
 def rows_of(parameter: Array, product: Product) -> Array:
     """The rows that a product reads: a view if they are one run, and otherwise a copy."""
-    first, *others = [parameter[run.start : run.stop] for run in product.runs]
-    return np.concatenate([first, *others]) if others else first
+    if len(product.runs) == 1:
+        return parameter[product.runs[0]]
+    return np.concatenate([parameter[run] for run in product.runs])
 
 
 def _address(array: Array | None) -> int:
