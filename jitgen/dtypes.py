@@ -6,6 +6,9 @@ import math
 import struct
 from typing import NamedTuple
 
+# Each float type's bits of precision, and the exponent of the first power of two that overflows.
+_FLOATS = {"f16": (11, 16), "bf16": (8, 128), "f32": (24, 128)}
+
 
 class DType(NamedTuple):
     name: str
@@ -21,26 +24,32 @@ class DType(NamedTuple):
         return self.kind == "f"
 
     @property
+    def is_half(self) -> bool:
+        """Whether this is a float that x86 stores but does not compute in."""
+        return self.kind == "f" and self.size == 2
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The lowest and highest value of an integer type."""
         bits = 8 * self.size
         return (0, 2**bits - 1) if self.kind == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
+    def nearest(self, value: float) -> float:
+        """A number rounded to a float type, ties to even. It may overflow to infinity."""
+        if self.name not in _FLOATS or not math.isfinite(value):
+            return value
+        precision, highest = _FLOATS[self.name]
+        last_place = 2.0 ** (max(math.frexp(value)[1], 3 - highest) - precision)
+        magnitude = round(abs(value) / last_place) * last_place
+        return math.copysign(magnitude if magnitude < 2.0**highest else math.inf, value)
+
     def encode(self, value: float) -> bytes:
         """The bytes of one element. Integers wrap."""
         if self.name == "bf16":
-            return struct.pack("<f", _with_8_bits(value))[2:]
+            return struct.pack("<f", self.nearest(value))[2:]
         if self.is_float:
             return struct.pack({"f16": "<e", "f32": "<f", "f64": "<d"}[self.name], value)
         return (int(value) % (1 << 8 * self.size)).to_bytes(self.size, "little")
-
-
-def _with_8_bits(value: float) -> float:
-    """The nearest bfloat16, ties to even."""
-    if not math.isfinite(value):
-        return value
-    last_place = 2.0 ** max(math.frexp(value)[1] - 8, -133)
-    return math.copysign(round(value / last_place) * last_place, value)
 
 
 F64 = DType("f64", "f", 8, "float64")

@@ -62,6 +62,10 @@ class Node:
         args = tuple(args)
         return self if args == self.args else Node(self.op, self.dtype, args, self.attributes)
 
+    def astype(self, dtype: DType) -> Node:
+        """As in NumPy: integers wrap, and a float is truncated to an integer."""
+        return self if dtype == self.dtype else Node("astype", dtype, (self,))
+
     def view(self, dtype: DType) -> Node:
         """The same bits as another type of the same size."""
         if dtype.size != self.dtype.size:

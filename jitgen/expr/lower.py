@@ -5,14 +5,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jitgen.dtypes import BOOL
-from jitgen.expr.graph import VARIABLE, Node, ordered
+from jitgen.expr import elements
+from jitgen.expr.elements import Elements
+from jitgen.expr.graph import CONSTANT, VARIABLE, Node, ordered
 from jitgen.expr.ops import OPS
-from jitgen.simd.vectors import Vec, Vectors
+from jitgen.simd.casts import cast_mask
+from jitgen.simd.vectors import Mask, Vec, Vectors
 
 # A value, or a function that emits its load when it is first needed.
-Binding = Vec | Callable[[], Vec]
+Binding = Elements | Callable[[], Elements]
 
 LONG_CHAIN = 8  # the cost from which an operation's instructions are worth overlapping
+
+_LOGICAL = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
+_ON_BITS = _LOGICAL | {"bits", "shift_bits_left", "shift_bits_right", "opaque"}
+# These give one of their operands, or its magnitude, so a half type's result needs no rounding.
+_EXACT = {"absolute", "copysign", "maximum", "minimum", "negative", "where"}
 
 
 class Lowering:
@@ -20,6 +28,7 @@ class Lowering:
 
     Any node may be bound, which cuts off the graph below it. Bound registers are left as they are.
     A node in `stores` is handed to its function as soon as it is emitted, to free its register.
+    `elements` says what `v` and the values are where a graph mixes types.
     """
 
     def __init__(
@@ -75,8 +84,35 @@ class Lowering:
         if node.op == VARIABLE:
             raise ValueError(f"the variable {node.attributes[0]} has no value")
         args = [self._emitted[arg] for arg in node.args]
-        v = args[0].v if node.dtype == BOOL else self._v.of(node.dtype)
-        return OPS[node.op].emit(v, *args, *node.attributes)
+        op, operand = OPS[node.op], (node.args or [node])[-1].dtype
+        if operand.kind not in op.kinds or (operand.is_half and node.op in _ON_BITS):
+            raise TypeError(f"{node.op} does not take {operand}")
+        if node.op == "astype":
+            return op.emit(self._v, *args, node.dtype)
+        if node.op == "view":
+            return op.emit(self._v, *args, operand, node.dtype)
+        if operand == BOOL and args:
+            return self._emit_on_truth_values(node, args)
+        v = self._v.holding(elements.lane_type(operand))
+        if node.op == CONSTANT:
+            value = op.emit(v, operand.nearest(*node.attributes))
+            return value != 0 if operand == BOOL else value
+        if node.op == "where":
+            args[0] = cast_mask(args[0], v)
+        result = op.emit(v, *args, *node.attributes)
+        return result if node.op in _EXACT else elements.rounded(result, node.dtype)
+
+    def _emit_on_truth_values(self, node: Node, masks: list[Mask]) -> Any:
+        """Whatever is not logic sees ones and zeros, so that adding is "or", as in NumPy."""
+        emit = OPS[node.op].emit
+        if node.op in _LOGICAL:
+            return emit(masks[0].v, *(cast_mask(mask, masks[0].v) for mask in masks))
+        v = masks[0].v.integers()
+        numbers: list[Elements] = [elements.as_numbers(mask, v) for mask in masks]
+        if node.op == "where":
+            numbers[0] = masks[0]
+        result = emit(v, *numbers)
+        return result if isinstance(result, Mask) else result != 0
 
 
 def lower(v: Vectors, roots: Sequence[Node], bindings: Mapping[Node, Binding]) -> list[Vec]:

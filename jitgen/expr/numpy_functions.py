@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from jitgen.expr import ops
+from jitgen.expr import division, ops
 from jitgen.expr.graph import CONSTANT, Node, constant
 
 
@@ -42,13 +42,6 @@ def _clip(x: Node, low: Node, high: Node) -> Node:
     if bottom is not None and top is not None and bottom <= top:
         return ops.clip(x, bottom, top)
     return ops.minimum(ops.maximum(x, low), high)
-
-
-def _remainder(a: Node, b: Node) -> Node:
-    """With the sign of the divisor."""
-    rest = ops.fmod(a, b)
-    opposed = (rest < 0) & (b > 0) | (rest > 0) & (b < 0)
-    return ops.where(opposed, rest + b, ops.copysign(rest, b))
 
 
 def _step(x: Node, below: float, at_zero: Node | float) -> Node:
@@ -91,7 +84,7 @@ ON_FLOATS: dict[str, Callable[..., Node]] = {name: ops.OPS[name] for name in _OW
     "positive": lambda x: x,
     "power": _power,
     "reciprocal": lambda x: 1 / x,
-    "remainder": _remainder,
+    "remainder": division.remainder,
     "sign": lambda x: _step(x, -1, 0),
     "square": lambda x: x * x,
     "subtract": operator.sub,

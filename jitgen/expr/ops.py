@@ -12,7 +12,9 @@ from typing import Any
 
 from jitgen.asm.operands import Masked
 from jitgen.dtypes import BOOL, DType
+from jitgen.expr import elements
 from jitgen.expr.graph import CONSTANT, VARIABLE, Node, Term, alike, constant, ordered
+from jitgen.simd import integers
 from jitgen.simd.maths import (
     activations,
     error_functions,
@@ -27,6 +29,8 @@ from jitgen.simd.vectors import Vec, Vectors
 # From the result's gradient, the result, the operands and the attributes: each operand's gradient.
 Derivative = Callable[..., tuple[Node | None, ...]]
 
+_NUMBERS, _ANY = "fiu", "fiub"
+
 
 @dataclass(frozen=True)
 class Op:
@@ -36,6 +40,7 @@ class Op:
     cost: int  # about how many vector instructions it takes
     operands: int  # further arguments are attributes, which are fixed in the code
     dtype: DType | None  # of the result, where that is not the operands'
+    kinds: str  # of the operands that it takes, as `DType.kind` has them
 
     def __call__(self, *arguments: Any) -> Node:
         args = alike(*arguments[: self.operands])
@@ -53,10 +58,11 @@ def define(
     cost: int = 1,
     operands: int = 1,
     dtype: DType | None = None,
+    kinds: str = "f",
 ) -> Op:
     if name in OPS:
         raise ValueError(f"there is an operation named {name} already")
-    OPS[name] = Op(name, emit, derivative, cost, operands, dtype)
+    OPS[name] = Op(name, emit, derivative, cost, operands, dtype, kinds)
     return OPS[name]
 
 
@@ -70,8 +76,14 @@ def on_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _v, *arguments: function(*arguments)
 
 
-def _binary(name: str, function: Callable[..., Any], rule: Derivative | None, cost: int = 1) -> Op:
-    return define(name, on_lanes(function), rule, cost=cost, operands=2)
+def _binary(
+    name: str,
+    function: Callable[..., Any],
+    rule: Derivative | None,
+    cost: int = 1,
+    kinds: str = "f",
+) -> Op:
+    return define(name, on_lanes(function), rule, cost=cost, operands=2, kinds=kinds)
 
 
 def _function(
@@ -87,9 +99,11 @@ def _flat(*_: object) -> None:
 
 # Values
 
-define(CONSTANT, Vectors.constant, cost=0, operands=0)
-define("bits", Vectors.bits, cost=0, operands=0)
-define("view", lambda v, x: x.view(v.dtype), cost=0)
+define(CONSTANT, Vectors.constant, cost=0, operands=0, kinds=_ANY)
+define("bits", Vectors.bits, cost=0, operands=0, kinds=_NUMBERS)
+# These two emitters take the types, which the lanes of a half type or a truth value do not tell.
+define("view", elements.reinterpret, cost=0, kinds=_ANY)
+define("astype", elements.convert, lambda g, y, x: (g.astype(x.dtype),), cost=2, kinds=_ANY)
 
 
 def bits(pattern: int, dtype: DType) -> Node:
@@ -98,20 +112,23 @@ def bits(pattern: int, dtype: DType) -> Node:
 
 # Arithmetic
 
-_binary("add", operator.add, lambda g, y, a, b: (g, g))
-_binary("subtract", operator.sub, lambda g, y, a, b: (g, -g))
-_binary("multiply", operator.mul, lambda g, y, a, b: (g * b, g * a))
+_binary("add", operator.add, lambda g, y, a, b: (g, g), kinds=_ANY)
+_binary("subtract", operator.sub, lambda g, y, a, b: (g, -g), kinds=_NUMBERS)
+_binary("multiply", operator.mul, lambda g, y, a, b: (g * b, g * a), kinds=_ANY)
 _binary("divide", operator.truediv, lambda g, y, a, b: (g / b, -(g / b * y)), cost=4)
-define("negative", on_lanes(operator.neg), lambda g, y, x: (-g,))
-define("absolute", on_lanes(abs), lambda g, y, x: (where(x < 0, -g, where(x > 0, g, 0)),))
+define("negative", on_lanes(operator.neg), lambda g, y, x: (-g,), kinds=_NUMBERS)
+define(
+    "absolute", on_lanes(abs), lambda g, y, x: (where(x < 0, -g, where(x > 0, g, 0)),), kinds=_ANY
+)
 multiply_add = define(  # c + a * b, rounded once where the ISA can
-    "multiply_add", Vectors.fma, lambda g, y, a, b, c: (g * b, g * a, g), operands=3
+    "multiply_add", Vectors.fma, lambda g, y, a, b, c: (g * b, g * a, g), operands=3, kinds=_NUMBERS
 )
 multiply_subtract = define(  # c - a * b
     "multiply_subtract",
     lambda v, a, b, c: v.fma(a, b, c, negate=True),
     lambda g, y, a, b, c: (-(g * b), -(g * a), g),
     operands=3,
+    kinds=_NUMBERS,
 )
 sqrt = define("sqrt", Vectors.sqrt, lambda g, y, x: (g / (y + y),), cost=4)
 
@@ -134,33 +151,39 @@ copysign = _binary(
     "copysign", rounding.copysign, lambda g, y, a, b: (where(equal(a, y), g, -g), None), cost=3
 )
 fmod = _binary("fmod", rounding.fmod, lambda g, y, a, b: (g, -(g * rint((a - y) / b))), cost=28)
+unsigned_divide = _binary("unsigned_divide", integers.divide_unsigned, None, cost=40, kinds="u")
 
 # Bits. On truth values, these are the logical operations.
 
-_binary("bitwise_and", operator.and_, None)
-_binary("bitwise_or", operator.or_, None)
-_binary("bitwise_xor", operator.xor, None)
-define("invert", on_lanes(operator.invert))
-define("shift_bits_left", on_lanes(operator.lshift))
-define("shift_bits_right", on_lanes(operator.rshift))
+_binary("bitwise_and", operator.and_, None, kinds=_ANY)
+_binary("bitwise_or", operator.or_, None, kinds=_ANY)
+_binary("bitwise_xor", operator.xor, None, kinds=_ANY)
+define("invert", on_lanes(operator.invert), kinds=_ANY)
+define("shift_bits_left", on_lanes(operator.lshift), kinds=_NUMBERS)
+define("shift_bits_right", on_lanes(operator.rshift), kinds=_NUMBERS)
+shift_each_left = _binary("shift_each_left", operator.lshift, None, kinds="iu")
+shift_each_right = _binary("shift_each_right", operator.rshift, None, kinds="iu")
 
 # Comparison and choice
 
 
 def _comparison(name: str, relation: str) -> Op:
-    return define(name, lambda v, a, b: v.compare(a, relation, b), operands=2, dtype=BOOL)
+    return define(
+        name, lambda v, a, b: v.compare(a, relation, b), operands=2, dtype=BOOL, kinds=_ANY
+    )
 
 
 _comparison("less", "<")
 _comparison("less_equal", "<=")
 equal: Op = _comparison("equal", "==")
 not_equal = _comparison("not_equal", "!=")
-isnan = define("isnan", Vectors.is_nan, dtype=BOOL)
+isnan = define("isnan", Vectors.is_nan, dtype=BOOL, kinds=_ANY)
 define(
     "where",
     Vectors.where,
     lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
     operands=3,
+    kinds=_ANY,
 )
 
 
@@ -193,10 +216,10 @@ def _to_the_chosen(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return where(equal(y, a), share, 0), where(equal(y, b), share, 0)
 
 
-minimum = _binary("minimum", _extreme("MIN"), _to_the_chosen, cost=3)
-maximum = _binary("maximum", _extreme("MAX"), _to_the_chosen, cost=3)
+minimum = _binary("minimum", _extreme("MIN"), _to_the_chosen, cost=3, kinds=_ANY)
+maximum = _binary("maximum", _extreme("MAX"), _to_the_chosen, cost=3, kinds=_ANY)
 fast_maximum = define(  # the second operand where either is NaN
-    "fast_maximum", Vectors.maximum, _to_the_chosen, operands=2
+    "fast_maximum", Vectors.maximum, _to_the_chosen, operands=2, kinds=_ANY
 )
 clip = _function(  # the bounds are attributes
     "clip",
@@ -316,8 +339,8 @@ class _Opaque:
         self.emit = emit
 
 
-define("opaque", lambda v, *given: given[-1].emit(v, *given[:-1]), cost=4)
-define("result", lambda _v, results, index: results[index], cost=0)
+define("opaque", lambda v, *given: given[-1].emit(v, *given[:-1]), cost=4, kinds=_NUMBERS)
+define("result", lambda _v, results, index: results[index], cost=0, kinds=_NUMBERS)
 
 
 def opaque(emit: Callable[..., Sequence[Vec]], operands: Sequence[Node], count: int) -> list[Node]:

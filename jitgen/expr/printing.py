@@ -51,7 +51,7 @@ def _phrase(node: Node, args: list[_Phrase]) -> _Phrase:
     if node.op == "negative":
         return f"-{_within(args[0], _ATOM)}", _ATOM - 1
     words = [text for text, _ in args] + [*map(str, node.attributes)]
-    words += [repr(node.dtype)] * (node.op == "view")
+    words += [repr(node.dtype)] * (node.op in ("view", "astype"))
     return f"{node.op}({', '.join(words)})", _ATOM
 
 

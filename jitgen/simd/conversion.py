@@ -82,12 +82,18 @@ def integer_from_double(value: Vec, dtype: DType) -> Vec:
     v = value.v
     lowest, highest = dtype.limits
     value = v.clamp(v.where(v.is_nan(value), 0, value), lowest, highest)
-    high = v.round(value * 2.0**-32)
-    low = (value - high * 2.0**32 + _ROUNDER).view(S64) - v.constant(_ROUNDER).view(S64)
-    result = ((high + _ROUNDER).view(S64) << 32) + low
+    result = rounded_to_integer(value)
     if dtype.size == 8:  # as a float, the highest integer is one too large
         return result.v.where(value >= highest, highest, result)
     return result
+
+
+def rounded_to_integer(value: Vec) -> Vec:
+    """Float64 lanes of at most 2^64 as the nearest integers, which wrap."""
+    v = value.v
+    high = v.round(value * 2.0**-32)
+    low = (value - high * 2.0**32 + _ROUNDER).view(S64) - v.constant(_ROUNDER).view(S64)
+    return ((high + _ROUNDER).view(S64) << 32) + low
 
 
 def _double_from_integer(value: Vec) -> Vec:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from jitgen.dtypes import S32, U16
+from jitgen.dtypes import F32, F64, S32, U16
 from jitgen.simd.lanes import INTEGER_SUFFIX, Mask, Vec
 
 if TYPE_CHECKING:
@@ -58,6 +58,41 @@ def shift_each(a: Vec, direction: str, counts: Vec) -> Vec:
     for power in range((8 * size - 1).bit_length()):
         a = v.where((counts & 2**power) == 0, a, shift(a, direction, 2**power))
     return v.where((counts & -8 * size) == 0, a, 0)
+
+
+def divide_unsigned(a: Vec, b: Vec) -> Vec:
+    """The quotient, rounded down. A divisor of zero gives zero."""
+    v = a.v
+    divide = _divide_quadwords if v.dtype.size == 8 else _divide_as_floats
+    by_zero = b == 0
+    return v.where(by_zero, 0, divide(a, v.where(by_zero, 1, b)))
+
+
+def _divide_as_floats(a: Vec, b: Vec) -> Vec:
+    """A float of more bits divides exactly enough. Each of its lanes covers several integers."""
+    floats, bits = a.v.of(F64 if a.v.dtype.size == 4 else F32), 8 * a.v.dtype.size
+    unit = 2.0 ** (52 if floats.dtype == F64 else 23)  # above it, the last place counts ones
+    field, result = floats.bits(2**bits - 1), floats.zeros()
+    for position in range(0, 8 * floats.dtype.size, bits):
+        x, y = (((Vec(floats, n.operand) >> position) & field | unit) - unit for n in (a, b))
+        quotient = x / y
+        nearest = quotient + unit
+        below = nearest - floats.where(nearest - unit > quotient, 1, 0)
+        result |= (below & field) << position
+    return Vec(a.v, result.operand)
+
+
+def _divide_quadwords(a: Vec, b: Vec) -> Vec:
+    """Lane by lane, as no float is wide enough."""
+    v, asm = a.v.first(a.v.lanes), a.v.asm
+    dividends, divisors = asm.local(v.width), asm.local(v.width)
+    v.store(dividends, a)
+    v.store(divisors, b)
+    with asm.kept_together("divide each lane"):
+        for offset in range(0, v.width, 8):  # DIV is unsigned
+            quotient = asm.integer(dividends + offset) // asm.integer(divisors + offset)
+            asm.MOV(dividends + offset, quotient)
+    return v.load(dividends)
 
 
 def _multiply_bytes(v: Vectors, a: Vec, b: Vec) -> Vec:

@@ -45,6 +45,14 @@ class Vectors:
         tail = self.tail if dtype.size == self.dtype.size else None
         return Vectors(self.asm, dtype, self.width, tail)
 
+    def holding(self, dtype: DType) -> Vectors:
+        """The narrowest vectors with as many active lanes, of another type."""
+        if dtype.size == self.dtype.size:
+            return self.of(dtype)
+        width = self.lanes * dtype.size
+        part = transfer.Tail(self.asm, self.lanes, self.lanes) if width < 16 else None
+        return Vectors(self.asm, dtype, max(16, width), self.tail or part)
+
     def first(self, count: Integer) -> Vectors:
         """These vectors with only the first `count` lanes active, from 0 to all.
 
@@ -214,7 +222,7 @@ class Vectors:
         """How the names of instructions end for this lane type."""
         if not self.dtype.is_float:
             return INTEGER_SUFFIX[self.dtype.size]
-        if self.dtype.size == 2:
+        if self.dtype.is_half:
             raise TypeError(
                 f"x86-64 has no arithmetic on {self.dtype} lanes; load the elements into f32 lanes"
             )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jitgen.dtypes import S32
+from jitgen.dtypes import F32, F64, S32
 from jitgen.expr import ops
 from jitgen.expr.gradient import gradients
 from jitgen.expr.graph import constant, variable
@@ -36,7 +36,9 @@ def check(root, rng, *, shift=0.0, rewrite=list, overlap=False):
     np.testing.assert_allclose(got, torch.stack([expected, *slopes]).detach(), 2e-5, 2e-6)
 
 
-@pytest.mark.parametrize("name", [op.name for op in ops.OPS.values() if op.derivative])
+@pytest.mark.parametrize(
+    "name", [op.name for op in ops.OPS.values() if op.derivative and op.name != "astype"]
+)
 def test_each_row_of_the_table(name):
     op = ops.OPS[name]
     operands = (a, b, c)[: op.operands] + ATTRIBUTES.get(name, ())
@@ -50,6 +52,12 @@ def test_random_graphs(isa, seed):
     for _ in range(12):
         nodes.append(STEPS[rng.integers(len(STEPS))](nodes[-1], nodes[rng.integers(len(nodes))]))
     check(nodes[-1], rng, rewrite=fuse_multiply_adds if seed else list, overlap=seed > 1)
+
+
+def test_a_gradient_goes_back_through_a_conversion_between_floats_only():
+    wide = variable("wide", F64)
+    assert gradients([(wide.astype(F32) * b, g)], [wide]) == [(g * b).astype(F64)]
+    assert gradients([(a.astype(S32).astype(F32) * b, g)], [a]) == [None]
 
 
 def test_an_inner_node_can_be_an_input_and_unused_inputs_have_no_gradient():
