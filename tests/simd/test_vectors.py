@@ -185,17 +185,18 @@ ARITHMETIC = [
     lambda v, a: v.fold(a, operator.add),
 ]
 OF_FLOATS = [lambda v, a: a / a, lambda v, a: 1 / a, lambda v, a: v.sqrt(a)]
+OF_TWO = "arctan2", "copysign", "fmod", "hypot", "power"
 FUNCTIONS = [
-    lambda v, a, name=name: getattr(generator, name)(a)
-    for name in ("exp", "log", "tanh", "sigmoid", "gelu", "relu")
+    lambda v, a, name=name: getattr(generator, name)(*[a] * (1 + (name in OF_TWO)))
+    for name in generator.__all__
+    if name.islower() and name != "spans"
 ]
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != F32], ids=repr)
+@pytest.mark.parametrize("dtype", [F16, BF16, *INTEGERS], ids=repr)
 def test_what_a_lane_type_lacks_is_refused_by_name(isa, dtype):
-    lacking = {F64: [], F16: ARITHMETIC + OF_FLOATS, BF16: ARITHMETIC + OF_FLOATS}
     for v in every_width(dtype):
-        for operation in lacking.get(dtype, OF_FLOATS) + FUNCTIONS:
+        for operation in OF_FLOATS + FUNCTIONS + ARITHMETIC * dtype.is_float:
             with pytest.raises(TypeError, match=f"{dtype} lanes"):
                 operation(v, v.zeros())
 
