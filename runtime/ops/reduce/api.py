@@ -17,13 +17,13 @@ from jitgen.runtime.ops.checks import as_float
 from jitgen.runtime.ops.post_ops import PostOp, check
 from jitgen.runtime.ops.reduce import reductions
 from jitgen.runtime.ops.reduce.arguments import (
-    as_array,
     as_axes,
     as_dtype,
     as_flag,
     as_scalar,
     check_out,
 )
+from jitgen.runtime.ops.reduce.array_likes import elements_of
 from jitgen.runtime.ops.reduce.plan import launch_for, new_launch
 from jitgen.runtime.ops.reduce.recipe import Options, recipe_for
 
@@ -48,6 +48,8 @@ def sum(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.sum`, as accurate as pairwise summation on every axis."""
+    if type(a) is not ndarray:
+        a = elements_of(a, np.sum, axis=axis)
     if dtype is initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_SUM, a, axis, keepdims, out)
     return _reduce(reductions.SUM, a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
@@ -64,6 +66,8 @@ def mean(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.mean`. It is finite even where the sum would overflow."""
+    if type(a) is not ndarray:
+        a = elements_of(a, np.mean, axis=axis)
     if dtype is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_MEAN, a, axis, keepdims, out)
     return _reduce(reductions.MEAN, a, axis, dtype, out, keepdims, None, out_dtype, post_ops)
@@ -81,6 +85,8 @@ def prod(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.prod`. Only the result itself can overflow or underflow."""
+    if type(a) is not ndarray:
+        a = elements_of(a, np.prod, axis=axis)
     if dtype is initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_PROD, a, axis, keepdims, out)
     return _reduce(reductions.PROD, a, axis, dtype, out, keepdims, initial, out_dtype, post_ops)
@@ -97,6 +103,8 @@ def max(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.max`. Any NaN makes its result NaN."""
+    if type(a) is not ndarray:
+        a = elements_of(a, np.max, axis=axis)
     if initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_MAX, a, axis, keepdims, out)
     return _reduce(reductions.MAX, a, axis, None, out, keepdims, initial, out_dtype, post_ops)
@@ -113,6 +121,8 @@ def min(
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.min`. Any NaN makes its result NaN."""
+    if type(a) is not ndarray:
+        a = elements_of(a, np.min, axis=axis)
     if initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_MIN, a, axis, keepdims, out)
     return _reduce(reductions.MIN, a, axis, None, out, keepdims, initial, out_dtype, post_ops)
@@ -133,6 +143,8 @@ def vector_norm(
         raise TypeError(f"ord must be a positive number or inf; got {ord!r}")
     if not ord > 0:
         raise ValueError(f"ord must be a positive number or inf; got {ord!r}")
+    if type(a) is not ndarray:
+        a = elements_of(a, np.linalg.vector_norm, axis=axis, ord=ord)
     if out_dtype is None and post_ops is _NOT_GIVEN and ord == 2:
         return _plain(_NORM, a, axis, keepdims, out)
     norm = reductions.vector_norm(as_float(ord))
@@ -157,8 +169,6 @@ def _unwrapped(
 
 
 def _plain(launch: Launch, a: Any, axis: Any, keepdims: Any, out: Any) -> Any:
-    if type(a) is not ndarray:
-        a = as_array(a, "a")
     if axis is not None and type(axis) is not int:
         axis = as_axes(axis)
     if keepdims is not False:
@@ -179,8 +189,6 @@ def _reduce(
     out_dtype: DTypeLike | None,
     post_ops: Sequence[PostOp],
 ) -> Any:
-    if type(a) is not ndarray:
-        a = as_array(a, "a")
     axis, keepdims = as_axes(axis), as_flag(keepdims)
     graph, operands = (
         (NO_POST_OPS, ()) if post_ops is _NOT_GIVEN else check(post_ops, has_out=out is not None)

@@ -15,20 +15,19 @@ from jitgen.runtime.ops.reduce.reductions import NumpyType
 Axes = int | Shape | None
 
 
-def as_array(value: Any, argument: str) -> Array:
+def refuse_masked(value: Any, argument: str) -> None:
     if is_masked(value):
         raise TypeError(
             f"{argument} is a masked array, whose mask would be ignored; use numpy.ma, or "
             f"{argument}.filled(value)"
         )
-    return np.asarray(value)
 
 
 def check_out(out: Any) -> None:
     if type(out) is not np.ndarray:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
-        as_array(out, "out")
+        refuse_masked(out, "out")
 
 
 def as_axes(axis: Any) -> Axes:
