@@ -67,6 +67,17 @@ def test_float32_calls_do_not_wait_for_ml_dtypes():
     assert run_python(source) == "False bfloat16"
 
 
+def test_a_layers_first_call_does_not_wait_for_the_reductions():
+    source = """
+        import sys
+        import jitgen
+
+        jitgen.RNN(1, 1)([[0.0]])
+        print([name for name in sys.modules if ".reduce" in name])
+    """
+    assert run_python(source) == "[]"
+
+
 def test_importing_is_lazy_and_no_public_name_needs_an_extra():
     source = """
         import sys

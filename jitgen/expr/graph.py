@@ -5,8 +5,8 @@ Nodes that compute the same thing are equal, so a subterm is shared however ofte
 
 from __future__ import annotations
 
+from _blake2 import blake2b  # hashlib's, without the milliseconds that loading OpenSSL takes
 from collections.abc import Callable, Iterable, Mapping
-from hashlib import blake2b
 from typing import Any, NoReturn
 
 from jitgen.dtypes import BOOL, F32, DType

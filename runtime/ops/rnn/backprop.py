@@ -1,11 +1,14 @@
 """Running the backward kernels over a stack, from its last layer to its first."""
 
+import functools
 from collections.abc import Sequence
 from itertools import pairwise
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
+from jitgen import _setup_lock
 from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.rnn import backward
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
@@ -15,7 +18,6 @@ from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
-from jitgen.runtime.ops.reduce import api as reduce
 from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
 from jitgen.runtime.ops.rnn.schedule import MOST_PARTIALS, Schedule, backward_schedule, waves
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
@@ -139,7 +141,7 @@ class Backprop:
             d_state[...] = carried(name, d_state.shape[-1])
         if cell.graph.diagonals:
             d_diagonals = self._params["weight_ch" + suffix(sweep.layer, sweep.direction)]
-            reduce.sum(carried("diagonals", len(d_diagonals)), axis=0, out=d_diagonals)
+            _reductions().sum(carried("diagonals", len(d_diagonals)), axis=0, out=d_diagonals)
 
     def _time_loop(
         self,
@@ -210,3 +212,11 @@ class Backprop:
             if len(product.runs) > 1:  # those were copies
                 rows = np.r_[product.runs]
                 whole_weight[rows], whole_bias[rows] = d_weight, d_bias
+
+
+@functools.cache
+def _reductions() -> ModuleType:
+    """Few cells need them, and importing them would add a fifth to a layer's first call."""
+    with _setup_lock:
+        from jitgen.runtime.ops.reduce import api
+    return api

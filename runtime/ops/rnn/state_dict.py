@@ -1,12 +1,12 @@
 """Reading stored parameters: a PyTorch state dict, a mapping of arrays or an `.npz` file."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jitgen import _setup_lock
 from jitgen.dtypes import BF16, S8, U8
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops.checks import real_array
@@ -55,6 +55,9 @@ def load(spec: Spec, stored: StateDict) -> Weights:
 
 
 def _read_npz(path: str | os.PathLike[str]) -> dict[str, Array]:
+    with _setup_lock:
+        import zipfile  # slow, and seldom needed
+
     with open(path, "rb") as file:
         try:
             return dict(np.lib.npyio.NpzFile(file))
