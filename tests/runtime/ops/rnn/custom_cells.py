@@ -67,3 +67,21 @@ def delay_line(wx, uh, h, a, b):
 def memoryless(wx, uh, h, c):
     """Nothing reads a state."""
     return wx[0] * sigmoid(wx[1]), wx[0]
+
+
+def random_cell(rng):
+    """Smooth functions of random earlier values, so that rounding cannot flip a gradient."""
+    gates, states, diagonals = (int(rng.integers(low, 5)) for low in (1, 1, 0))
+    program = rng.integers(1000, size=(rng.integers(1, 14), 3)).tolist()
+    chosen = rng.integers(1000, size=states + 1).tolist()
+
+    def function(wx, uh, *others):
+        values = [*wx, *uh, *others[:states], *(others[-1] if diagonals else ()), 0.25 + 0 * wx[0]]
+        for operation, first, second in program:
+            a, b = values[first % len(values)], values[second % len(values)]
+            choices = [(a + b) / 2, a - b, a * np.tanh(b), sigmoid(a), np.sin(a), a / (2 + b * b)]
+            values.append([*choices, np.where(b > 0, a * b, 0) * b / (1 + b * b)][operation % 7])
+        h, *rest = (values[-1 - index % len(values) // 2] for index in chosen[1:])
+        return np.tanh(h + wx[chosen[0] % gates]), *rest
+
+    return jitgen.cell(gates, states, diagonals=diagonals)(function)

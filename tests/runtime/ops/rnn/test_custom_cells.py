@@ -50,6 +50,25 @@ def test_unusual_cells(name, guard):
     check(problem_for(name, 10, 5, 4, 1, ragged=False, bias=False), guard)
 
 
+def check_random_cell(seed):
+    rng = np.random.default_rng(seed)
+    inputs, units, rows = map(int, rng.integers(1, 40, 3))
+    layer = Recurrent(cells.random_cell(rng), inputs, units, rng=rng, reverse=seed % 2 == 1)
+    print(layer.cell)
+    check(Problem(layer, 3, rows // 8 + 1, ragged=seed % 3 == 1, seed=seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_cells(seed):
+    check_random_cell(seed)
+
+
+@pytest.mark.fuzz
+@pytest.mark.parametrize("seed", range(4, 24))
+def test_random_cells_on_every_level(isa, seed):
+    check_random_cell(seed)
+
+
 @pytest.mark.parametrize("name", ["slstm", "indrnn", "gapped"])
 def test_threads_share_rows_and_steps(name, two_threads):
     for steps, rows in (9, 2), (3, 40):
