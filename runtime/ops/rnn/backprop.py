@@ -81,7 +81,7 @@ def _plan(
 
 
 class Backprop:
-    """Fills `params`, and turns `d_states` from the final states' gradients into the initial's."""
+    """Fills `params`. `d_states` starts as the final states' gradients, and ends as the first's."""
 
     def __init__(
         self, weights: Weights, order: RowOrder, d_states: list[Array], params: dict[str, Array]

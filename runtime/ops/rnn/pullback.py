@@ -1,4 +1,4 @@
-"""A forward pass that remembers what its gradients need."""
+"""A forward pass that stores what its gradients need."""
 
 from __future__ import annotations
 

@@ -23,6 +23,8 @@ def load(spec: Spec, stored: StateDict) -> Weights:
         stored = _read_npz(stored)
     if not isinstance(stored, Mapping):
         raise TypeError(f"arrays must map names to arrays; got {type(stored).__name__}")
+    if spec.layers == spec.directions == 1 and "weight_ih" in stored:
+        stored = _named_as_a_layer(stored)
     dtype: Any = NUMPY_TYPES[spec.cell.weights]
     form: Mapping[str, tuple[tuple[int, ...], Any]]
     if spec.activations:
@@ -52,6 +54,13 @@ def load(spec: Spec, stored: StateDict) -> Weights:
         activations = S8 if parameters["activations_signed"] else U8
         spec = quantize.quantized_spec(spec, activations, bool(parameters["quantized_output"]))
     return Weights(spec, parameters)
+
+
+def _named_as_a_layer(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A PyTorch Cell module's names lack the layer's number. One given both ways stays a fault."""
+    unnumbered = {"weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_ch"}
+    renamed = {name: f"{name}_l0" for name in unnumbered if f"{name}_l0" not in stored}
+    return {renamed.get(name, name): value for name, value in stored.items()}
 
 
 def _read_npz(path: str | os.PathLike[str]) -> dict[str, Array]:

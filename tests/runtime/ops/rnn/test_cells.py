@@ -100,3 +100,16 @@ def test_gate_order_and_stacking_are_pytorchs(kind, options):
     g = pullback(np.ones(y.shape))
     expected = {name: p.grad.numpy() for name, p in theirs.named_parameters()}
     assert_within(g.params | {"x": g.input}, expected | {"x": x.grad.numpy()}, 1e-4, relative=True)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_one_layer_loads_a_pytorch_cell(kind):
+    theirs, ours = getattr(torch.nn, f"{kind}Cell")(3, 5), getattr(jitgen, kind)(3, 5)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 3, dtype=torch.float64)
+    expected = as_tuple(theirs.double()(x))[0].detach().numpy()
+    np.testing.assert_allclose(ours(x.numpy()[None])[0][0], expected, 0, 2e-5)
+    with pytest.raises(ValueError, match="weight_ih is not a parameter"):
+        ours.load_state_dict(ours.state_dict() | theirs.state_dict())
+    with pytest.raises(ValueError, match="weight_ih_l0 is missing"):
+        getattr(jitgen, kind)(3, 5, 2).load_state_dict(theirs.state_dict())
