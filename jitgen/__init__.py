@@ -1,4 +1,4 @@
-"""x86-64 kernels for recurrent layers, transposed convolution and reductions, made at run time."""
+"""x86-64 kernels for recurrent layers, convolution and reductions, made at run time."""
 
 import importlib
 import os
@@ -31,7 +31,8 @@ _EXPORTS = {
     "Accumulate": "jitgen.runtime.ops.post_ops",
     "Binary": "jitgen.runtime.ops.post_ops",
     "CellFunction": "jitgen.runtime.ops.rnn.cell_function",
-    "ConvTranspose": "jitgen.runtime.ops.conv.api",
+    "Conv": "jitgen.runtime.ops.conv.layers",
+    "ConvTranspose": "jitgen.runtime.ops.conv.layers",
     "Eltwise": "jitgen.runtime.ops.post_ops",
     "GRU": "jitgen.runtime.ops.rnn.layers",
     "LSTM": "jitgen.runtime.ops.rnn.layers",
@@ -41,6 +42,7 @@ _EXPORTS = {
     "active_isa": "jitgen.runtime.machine.dispatch",
     "cache_info": "jitgen.runtime.machine.cache",
     "cell": "jitgen.runtime.ops.rnn.cell_function",
+    "conv": "jitgen.runtime.ops.conv.api",
     "conv_backward_data": "jitgen.runtime.ops.conv.api",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "conv_transpose": "jitgen.runtime.ops.conv.api",
@@ -70,7 +72,9 @@ if TYPE_CHECKING:
     from jitgen.runtime.machine.threads import get_num_threads as get_num_threads
     from jitgen.runtime.machine.threads import set_num_threads as set_num_threads
     from jitgen.runtime.machine.tracing import trace as trace
-    from jitgen.runtime.ops.conv.api import ConvTranspose as ConvTranspose
+    from jitgen.runtime.ops.conv.api import conv as conv
+    from jitgen.runtime.ops.conv.layers import Conv as Conv
+    from jitgen.runtime.ops.conv.layers import ConvTranspose as ConvTranspose
     from jitgen.runtime.ops.conv.api import conv_backward_data as conv_backward_data
     from jitgen.runtime.ops.conv.api import conv_transpose as conv_transpose
     from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans

@@ -99,41 +99,60 @@ def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
     return generate(config, isa)
 
 
-@_entry(
-    "conv-transpose",
-    "a transposed convolution, for any batch and image size",
-    Option("inputs", 64, "input channels of a group"),
-    Option("outputs", 32, "output channels of a group"),
-    Option("groups", 1, "of channels", highest=256),
-    Option("rank", 2, "spatial axes", highest=3),
-    Option("dtype", "f32", "of the input", ("f32", "bf16", "f16", "s8", "u8")),
-    Option("layout", "last", "where the channels are", ("first", "last")),
-    Option("path", "channels", "what lanes hold", ("channels", "depthwise", "planar", "spread")),
-    Option("taps", 16, "of the spread path's kernel", highest=256),
-)
-def _conv_transpose(
-    isa: Isa,
-    inputs: int,
-    outputs: int,
-    groups: int,
-    rank: int,
-    dtype: str,
-    layout: str,
-    path: str,
-    taps: int,
-) -> Kernel:
-    from jitgen.kernels.conv.config import ConvConfig, Layer, Path
-    from jitgen.kernels.conv.convolution import generate
-
-    source, last = dtype_named(dtype), layout == "last"
-    weights, result = (source, source) if source.is_float else map(dtype_named, ("s8", "s32"))
-    channels = (
-        (groups * outputs, 1, 1)
-        if path == "depthwise"
-        else (groups, inputs, min(outputs, 8) if path == "spread" else outputs)
+def _convolution(name: str, summary: str, *, transposed: bool) -> None:
+    @_entry(
+        name,
+        f"{summary}, for any batch and image size",
+        Option("inputs", 64, "input channels of a group"),
+        Option("outputs", 32, "output channels of a group"),
+        Option("groups", 1, "of channels", highest=256),
+        Option("rank", 2, "spatial axes", highest=3),
+        Option("dtype", "f32", "of the input", ("f32", "bf16", "f16", "s8", "u8")),
+        Option("layout", "last", "where the channels are", ("first", "last")),
+        Option(
+            "path", "channels", "what lanes hold", ("channels", "depthwise", "planar", "spread")
+        ),
+        Option("taps", 16, "of the spread path's kernel", highest=256),
+        Option("algorithm", "direct", "of the channels path in f32", ("direct", "toom-cook")),
+        Option("tile_outputs", 4, "m in Toom-Cook's F(m, r)", lowest=2, highest=6),
+        Option("tile_taps", 3, "r in Toom-Cook's F(m, r)", lowest=2, highest=7),
     )
-    layer = Layer(*channels, weights, dtype == "s8", Path[path.upper()], taps)
-    return generate(ConvConfig(layer, rank, source, result, last, last), isa)
+    def build(
+        isa: Isa,
+        inputs: int,
+        outputs: int,
+        groups: int,
+        rank: int,
+        dtype: str,
+        layout: str,
+        path: str,
+        taps: int,
+        algorithm: str,
+        tile_outputs: int,
+        tile_taps: int,
+    ) -> Kernel:
+        from jitgen.kernels.conv.config import ConvConfig, Layer, Path, ToomCook
+        from jitgen.kernels.conv.convolution import generate
+        from jitgen.kernels.conv.transforms import Transform
+
+        source, last = dtype_named(dtype), layout == "last"
+        weights, result = (source, source) if source.is_float else map(dtype_named, ("s8", "s32"))
+        channels = (
+            (groups * outputs, 1, 1)
+            if path == "depthwise"
+            else (groups, inputs, min(outputs, 8) if path == "spread" else outputs)
+        )
+        layer = Layer(*channels, weights, dtype == "s8", Path[path.upper()], taps)
+        if algorithm == "toom-cook":
+            if (path, dtype) != ("channels", "f32"):
+                raise ValueError("--algorithm toom-cook needs --path channels and --dtype f32")
+            transforms = Transform(), *[Transform(tile_outputs, tile_taps)] * 2
+            layer = layer._replace(toom_cook=ToomCook(transforms[-rank:], 1))
+        return generate(ConvConfig(layer, rank, transposed, source, result, last, last), isa)
+
+
+_convolution("conv", "a convolution", transposed=False)
+_convolution("conv-transpose", "a transposed convolution", transposed=True)
 
 
 def _recurrent(name: str, summary: str, *own: Option) -> None:

@@ -1,15 +1,19 @@
 """What a convolution kernel is specialised on, and how its channels are laid over vectors."""
 
+import math
 from enum import Enum
 from typing import NamedTuple
 
 from jitgen.dtypes import BF16, F32, S16, DType
-from jitgen.expr.post_ops import NO_POST_OPS, PostOpGraph
 from jitgen.isa import Isa
+from jitgen.kernels.conv.fusion import Fusion
+from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.formats import Format, format_for
 from jitgen.kernels.gemm.tile import CACHE_LINE
 
-_DEPTHWISE_SECTION = 128
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+_WIDEST_SECTION = 128
 _PLANAR_ROWS = 4
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
@@ -24,6 +28,15 @@ class Path(Enum):
     SPREAD = "every tap of a few output channels"
 
 
+class ToomCook(NamedTuple):
+    transforms: tuple[Transform, ...]  # for each spatial axis
+    tap_groups: int  # each is transformed on its own, and lengthens the products' depth
+
+    @property
+    def points(self) -> int:
+        return math.prod(transform.points for transform in self.transforms)
+
+
 class Layer(NamedTuple):
     groups: int
     depth: int  # input channels of a group
@@ -32,13 +45,15 @@ class Layer(NamedTuple):
     signed: bool = False  # whether int8 weights meet s8 values rather than u8
     path: Path = Path.CHANNELS
     taps: int = 1  # only the spread path is specialised on them
+    toom_cook: ToomCook | None = None
 
 
 class Tiling(NamedTuple):
-    """A layer on an ISA. A section is as many output channels as are computed together.
+    """A layer's channels on an ISA.
 
-    Packed weights are `[group][section][tap][depth / lane group][column][lane group]`. The
-    depthwise path sees one group of depth 1, whose columns are the channels.
+    A panel is the output channels of one register tile, and a section is the panels that are
+    finished together. Packed weights are `[group][panel][tap][depth / lane group][column][lane
+    group]`. The depthwise path sees one group of depth 1, whose columns are the channels.
     """
 
     path: Path
@@ -46,7 +61,14 @@ class Tiling(NamedTuple):
     groups: int
     depth: int
     columns: int
+    panel: int
     section: int
+    bundle: int = 1  # of the layer's groups that count as one here, and take a panel each
+
+    @property
+    def panels(self) -> int:
+        """Those of one group."""
+        return -(-self.columns // self.panel)
 
     @property
     def sections(self) -> int:
@@ -76,37 +98,39 @@ class Tiling(NamedTuple):
 
     @property
     def step_bytes(self) -> int:
-        return self.section * self.lane_group * self.packed.size
+        return self.panel * self.lane_group * self.packed.size
 
     @property
     def tap_bytes(self) -> int:
-        size = self.steps * self.step_bytes
-        return size + CACHE_LINE * (size % _ALIASING_PITCH == 0)
+        return _unaliased(self.steps * self.step_bytes)
 
     @property
-    def staged_channels(self) -> int:
-        return self.section if self.path is Path.DEPTHWISE else self.steps * self.lane_group
+    def input_channels(self) -> int:
+        """Those that a section reads."""
+        return self.section if self.path is Path.DEPTHWISE else self.bundle * self.depth
 
     @property
     def buffer_pitch(self) -> int:
         """The bytes of one pixel's sums."""
-        return 4 * _round_up(self.section, self.format.lanes)
+        return 4 * round_up(self.section, self.format.lanes)
 
 
 class ConvConfig(NamedTuple):
     layer: Layer
     rank: int = 2
+    transposed: bool = False
     source: DType = F32
     result: DType = F32
     source_last: bool = True  # whether a pixel's channels are adjacent
     result_last: bool = True
     scaled: bool = False
-    post_ops: PostOpGraph = NO_POST_OPS
-    operands_vary: tuple[bool, ...] = ()  # along the result's last axis, for each binary post-op
+    padding_mode: str = "zeros"
+    pre_ops: Fusion = Fusion()
+    post_ops: Fusion = Fusion()
 
 
-class Shape(NamedTuple):
-    """A config on an ISA: the steps that its kernel takes, and the pitches between them."""
+class Pipeline(NamedTuple):
+    """The passes that a kernel makes over each block, and the pitches of what lies between them."""
 
     config: ConvConfig
     tiling: Tiling
@@ -123,6 +147,8 @@ class Shape(NamedTuple):
         config, _, tiling = self
         return (
             tiling.path is Path.PLANAR
+            or bool(config.layer.toom_cook or config.pre_ops.graph)
+            or config.padding_mode != "zeros"
             or not config.source_last
             or config.source != tiling.staged
             or self.precision not in (F32, config.source)
@@ -135,11 +161,16 @@ class Shape(NamedTuple):
         return self.stages or self.tiling.path is Path.SPREAD
 
     @property
+    def stages_padding(self) -> bool:
+        """Whether tiles may read the padding, rather than leave out the taps that meet it."""
+        return self.stages and self.tiling.path is not Path.SPREAD
+
+    @property
     def products_bytes(self) -> int:
         """What a staged pixel holds before its channels."""
         if self.tiling.path is not Path.SPREAD:
             return 0
-        return 4 * _round_up(self.packing.columns, self.packing.format.lanes)
+        return 4 * round_up(self.packing.columns, self.packing.format.lanes)
 
     @property
     def buffers(self) -> bool:
@@ -148,8 +179,8 @@ class Shape(NamedTuple):
         return (
             not (config.result_last or tiling.path is Path.PLANAR)
             or config.result != self.finished
-            or bool(config.post_ops.inputs)
-            or config.post_ops.highest_cost > _FITS_BESIDE_TILE
+            or bool(config.layer.toom_cook or config.post_ops.graph.inputs)
+            or config.post_ops.graph.highest_cost > _FITS_BESIDE_TILE
         )
 
     @property
@@ -158,57 +189,80 @@ class Shape(NamedTuple):
         return F32 if self.config.scaled else self.tiling.format.sums
 
     @property
-    def source_pitch(self) -> int:
-        layer = self.config.layer
-        return layer.groups * layer.depth * self.config.source.size
-
-    @property
     def staged_pitch(self) -> int:
         """The bytes from one staged pixel to the next."""
         tiling = self.packing
         if tiling.path is Path.PLANAR:
             return 4
-        pitch = _round_up(tiling.staged_channels, tiling.format.lanes) * tiling.staged.size
-        pitch = self.products_bytes + (pitch if self.stages else 0)
-        return pitch + CACHE_LINE * (pitch % _ALIASING_PITCH == 0)
+        pitch = round_up(tiling.input_channels, tiling.format.lanes) * tiling.staged.size
+        return _unaliased(self.products_bytes + (pitch if self.stages else 0))
+
+    @property
+    def transformed_pitch(self) -> int:
+        """The bytes of one Toom-Cook tile's inputs at one point. They are stored in vectors."""
+        toom_cook, depth = self.config.layer.toom_cook, self.tiling.depth
+        assert toom_cook is not None
+        values = (toom_cook.tap_groups - 1) * depth + round_up(depth, self.tiling.format.lanes)
+        return _unaliased(round_up(4 * values, CACHE_LINE))
 
 
-def shape_for(config: ConvConfig, isa: Isa) -> Shape:
+def pipeline_for(config: ConvConfig, isa: Isa) -> Pipeline:
     layer = config.layer
     tiling = packing = _tiling(layer, isa)
     if layer.path is Path.SPREAD:
-        packing = _tiling(
-            layer._replace(columns=layer.taps * layer.columns, path=Path.CHANNELS), isa
-        )
-    return Shape(config, tiling, packing)
+        packing = _channels_tiling(layer._replace(columns=layer.taps * layer.columns), isa)
+    return Pipeline(config, tiling, packing)
 
 
 def format_of(layer: Layer, isa: Isa) -> Format:
     return format_for(layer.weights, isa, signed=layer.signed)
 
 
+def round_up(number: int, unit: int) -> int:
+    return (number + unit - 1) // unit * unit
+
+
 def _tiling(layer: Layer, isa: Isa) -> Tiling:
-    groups, depth, columns, weights, _, path, _ = layer
-    format, vectors = format_of(layer, isa), 4 if isa.avx512 else 2
-    if path in (Path.CHANNELS, Path.SPREAD):
-        format = _narrowed(format, columns)
-        section = _even_share(columns, format.lanes * vectors, format.lanes)
-        format = format._replace(vectors=section // format.lanes)
-        return Tiling(path, format, groups, depth, columns, section)
+    groups, depth, columns, weights, _, path, *_ = layer
+    if path is Path.SPREAD:
+        return _channels_tiling(layer, isa)._replace(path=path)
+    if path is Path.CHANNELS:
+        tiling = _channels_tiling(layer, isa)
+        return tiling if layer.toom_cook else _bundled(tiling)
 
     # The other paths widen both operands to whole lanes. An integer's upper half meets a zero.
     format = format_for(F32 if weights.is_float else S16, isa)
     if path is Path.DEPTHWISE:
-        format = _narrowed(format, groups)._replace(vectors=vectors)
-        section = _even_share(groups, _DEPTHWISE_SECTION, format.lanes)
-        return Tiling(path, format, 1, 1, groups, section)
+        format = _narrowed(format, groups)._replace(vectors=4 if isa.avx512 else 2)
+        section = _even_share(groups, _WIDEST_SECTION, format.lanes)
+        return Tiling(path, format, 1, 1, groups, section, section)
     section = _even_share(columns, _PLANAR_ROWS, 1)
     if section == 1:  # bound by unaligned loads, and every one of 64 bytes would split a line
         format = format._replace(width=min(format.width, 32), vectors=8)
     else:
         spare_registers = isa.vector_registers - (1 if isa.avx2 and weights.is_float else 2)
         format = format._replace(vectors=min(4, (spare_registers - min(section, 3)) // section))
-    return Tiling(path, format, groups, depth, columns, section)
+    return Tiling(path, format, groups, depth, columns, section, section)
+
+
+def _channels_tiling(layer: Layer, isa: Isa) -> Tiling:
+    groups, depth, columns = layer[:3]
+    format = _narrowed(format_of(layer, isa), columns)
+    panel = _even_share(columns, format.lanes * (4 if isa.avx512 else 2), format.lanes)
+    section = _even_share(columns, _WIDEST_SECTION, panel)
+    format = format._replace(vectors=panel // format.lanes)
+    return Tiling(Path.CHANNELS, format, groups, depth, columns, panel, section)
+
+
+def _bundled(tiling: Tiling) -> Tiling:
+    """Take groups of one panel several at a time, so that each pass moves whole cache lines."""
+    _, _, groups, depth, columns, panel, *_ = tiling
+    if columns != panel or depth % tiling.lane_group:
+        return tiling
+    most = max(1, _WIDEST_SECTION // max(depth, columns))
+    bundle = max(count for count in range(1, most + 1) if groups % count == 0)
+    section = bundle * columns
+    return tiling._replace(groups=groups // bundle, columns=section, section=section, bundle=bundle)
 
 
 def _narrowed(format: Format, columns: int) -> Format:
@@ -219,8 +273,8 @@ def _narrowed(format: Format, columns: int) -> Format:
 def _even_share(total: int, most: int, unit: int) -> int:
     """The least multiple of `unit` that covers `total` in as few parts as `most` does."""
     parts = -(-total // most)
-    return _round_up(-(-total // parts), unit)
+    return round_up(-(-total // parts), unit)
 
 
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
+def _unaliased(pitch: int) -> int:
+    return pitch + CACHE_LINE * (pitch % _ALIASING_PITCH == 0)

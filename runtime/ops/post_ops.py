@@ -102,16 +102,16 @@ class CheckedPostOps(NamedTuple):
     operands: tuple[Array, ...]  # one for each Binary: float32, with any strides, not yet broadcast
 
 
-def check(post_ops: Sequence[PostOp], *, has_out: bool) -> CheckedPostOps:
+def check(post_ops: Sequence[PostOp], *, has_out: bool, name: str = "post_ops") -> CheckedPostOps:
     """Split a caller's `post_ops` into what a kernel is made from and what it reads."""
     if not isinstance(post_ops, list | tuple):
-        raise TypeError(f"post_ops must be a list or tuple of post-ops; got {post_ops!r}")
+        raise TypeError(f"{name} must be a list or tuple of post-ops; got {post_ops!r}")
     if len(post_ops) > MAX_POST_OPS:
-        raise ValueError(f"post_ops may have at most {MAX_POST_OPS} steps; got {len(post_ops)}")
+        raise ValueError(f"{name} may have at most {MAX_POST_OPS} steps; got {len(post_ops)}")
     for index, post_op in enumerate(post_ops):
         if not isinstance(post_op, PostOp):
             raise TypeError(
-                f"post_ops[{index}] must be an Eltwise, a Binary or an Accumulate; got {post_op!r}"
+                f"{name}[{index}] must be an Eltwise, a Binary or an Accumulate; got {post_op!r}"
             )
     graph = compose(*[post_op._graph for post_op in post_ops])
     if graph.accumulates and not has_out:

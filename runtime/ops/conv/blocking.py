@@ -4,89 +4,126 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitgen.kernels.conv.blocks import ENTRY_BYTES
-from jitgen.kernels.conv.config import Path, Shape
+from jitgen.kernels.conv.config import Path, Pipeline, round_up
+from jitgen.kernels.conv.cursors import ENTRY_BYTES
+from jitgen.kernels.conv.transforms import Transform
+from jitgen.runtime.machine.cpu import cache_sizes
+from jitgen.runtime.ops.conv import algorithms
 from jitgen.runtime.ops.conv.geometry import Dimension
 
-BLOCK_BYTES = 2**19  # of input and sums: half of L2, beside the weights
-SPREAD_BLOCK_BYTES = 2**20  # larger, as neighbouring blocks repeat each other's products
-LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would leave the tiles short of rows
+_FEWEST_ROWS = 48  # positions or Toom-Cook tiles, each of which uses every weight once
+_LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would have too few rows
+_LARGEST_BLOCK_COST = 2**29
+_TILE_ROWS = 6
+_MOST_RESTAGING = 64  # how many times its own length a block's window may be
 
-_FEWEST_POSITIONS = 48
-_LONG_ROWS = 8  # how much dearer a cut across the rows is, where copies walk along them
+
+class AxisRule(NamedTuple):
+    """What is known about the blocks along an axis before the image is."""
+
+    dimension: Dimension
+    unit: int = 1  # of positions
+    multiple: int = 1  # of the unit that suits the register tiles
+    fewest: int = 1  # positions, unless the image has fewer
+    reach: int = 0  # of a window, past its last position's first input
+    windows: int = 1
+
+    def window(self, positions: int) -> int:
+        return (positions - 1) * self.dimension.stride + 1 + self.reach
 
 
 class Cut(NamedTuple):
-    """A dimension, and how many of its outputs a block takes."""
+    """The blocks along an axis."""
 
-    dimension: Dimension
-    outputs: int
-
-    @property
-    def blocks(self) -> int:
-        return -(-self.dimension.outputs // self.outputs)
-
-    @property
-    def positions(self) -> int:
-        return -(-self.outputs // self.dimension.stride)
-
-    @property
-    def window_per_tap(self) -> bool:
-        return self.dimension.taps * self.positions < self.positions + self.dimension.reach
-
-    @property
-    def window(self) -> int:
-        return self.positions + (0 if self.window_per_tap else self.dimension.reach)
-
-    @property
-    def staged(self) -> int:
-        positions, dimension = self.positions, self.dimension
-        return min(dimension.taps * positions, positions + dimension.reach)
-
-    def halved(self) -> "Cut":
-        """Blocks take whole strides, or else parts of one that never straddle two."""
-        dimension, outputs = self
-        if self.positions > 1:
-            return Cut(dimension, -(-self.positions // 2) * dimension.stride)
-        if dimension.outputs <= dimension.stride:
-            return Cut(dimension, -(-outputs // 2))
-        divisors = (n for n in range(2, math.isqrt(outputs) + 1) if outputs % n == 0)
-        return Cut(dimension, outputs // next(divisors, outputs))
+    blocks: int
+    positions: int  # of each
 
 
-def cut(shape: Shape, dimensions: Sequence[Dimension], wanted_blocks: int) -> list[Cut]:
-    """Halve a block until it fits, and there are enough of them."""
-    tiling = shape.tiling
-    spreads = tiling.path is Path.SPREAD
-    limit, row_cost = (SPREAD_BLOCK_BYTES, 1) if spreads else (BLOCK_BYTES, _LONG_ROWS)
-    input_bytes = ENTRY_BYTES + _input_bytes(shape)
-    cuts = [Cut(dimension, dimension.outputs) for dimension in dimensions]
-    # No cut stages less than one output's taps, so a huge kernel must not shrink blocks to that.
-    largest = max(LARGEST_BLOCK_BYTES, 2 * math.prod(d.taps for d in dimensions) * input_bytes)
-    while candidates := [index for index, each in enumerate(cuts) if each.outputs > 1]:
-        size = math.prod([each.staged for each in cuts]) * input_bytes
-        size += math.prod([each.outputs for each in cuts]) * tiling.buffer_pitch
-        wants_less = size > limit or math.prod([each.blocks for each in cuts]) < wanted_blocks
-        can_spare = math.prod([each.positions for each in cuts]) >= 2 * _FEWEST_POSITIONS
-        if size <= largest and not (wants_less and can_spare):
-            break
-        index = max(candidates, key=lambda index: _ease_of_cutting(cuts, index, row_cost))
-        cuts[index] = cuts[index].halved()
-    return cuts
+class BlockRule(NamedTuple):
+    axes: tuple[AxisRule, ...]  # the batch's first
+    positions: int  # of a block that suits the cache
+    fewest: int  # that are worth cutting down to for more threads
+
+    def cut(self, outputs: Sequence[int], threads: int, sections: int) -> list[Cut]:
+        """From the last axis outwards, take as much as leaves the other axes their fewest."""
+        totals = [
+            round_up(-(-size // axis.dimension.phases), axis.unit)
+            for size, axis in zip(outputs, self.axes, strict=True)
+        ]
+        room = self.positions
+        if threads > 1:  # a whole number of blocks for each thread, and two if they can be had
+            total, together = math.prod(totals), -(-threads // sections)
+            blocks = round_up(max(total // room, -(-2 * threads // sections)), together)
+            room = max(total // blocks, self.fewest)
+        cuts: list[Cut] = []
+        for index, (axis, total) in reversed([*enumerate(zip(self.axes, totals))]):
+            outer = [min(size, each.fewest) for size, each in zip(totals[:index], self.axes)]
+            wanted = max(room // math.prod(outer), axis.fewest)
+            blocks = max(1, (total + wanted // 2) // wanted)
+            positions = min(round_up(-(-total // blocks), axis.multiple), total)
+            cuts.insert(0, Cut(-(-total // positions), positions))
+            staged = axis.windows * axis.window(positions)
+            room //= max(positions, staged // (2 * axis.dimension.stride))
+        return cuts
 
 
-def _input_bytes(shape: Shape) -> int:
-    """What one input pixel takes of the cache."""
-    if shape.tiling.path is Path.PLANAR:
-        return shape.tiling.depth * shape.staged_pitch
-    in_place = shape.packing.staged_channels * shape.config.source.size
-    return shape.staged_pitch + (0 if shape.stages else in_place)
+def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> BlockRule:
+    tiling, spreads = pipeline.tiling, pipeline.tiling.path is Path.SPREAD
+    size = ENTRY_BYTES + _position_bytes(pipeline, dimensions)
+    cost = math.prod(d.taps for d in dimensions) * tiling.depth * tiling.section
+    # Neighbouring spread blocks repeat each other's products, so they are larger.
+    fitting = min(cache_bytes() * (1 + spreads) // size, _LARGEST_BLOCK_COST // cost)
+    fewest = max(1, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
+    positions = max(fitting, fewest)
+    side, axes = int(positions ** (1 / len(dimensions))), [AxisRule(Dimension())]
+    transforms = pipeline.config.layer.toom_cook and pipeline.config.layer.toom_cook.transforms
+    for d, transform in zip(dimensions, transforms or [Transform()] * len(dimensions), strict=True):
+        if d.dilation > 2 * side * d.phases * d.stride and transform.points == 1:
+            axes.append(AxisRule(d, windows=d.taps))
+        else:
+            overlap = d.reach // d.stride
+            least = min((8 if spreads else 2) * overlap, max(side, overlap // _MOST_RESTAGING))
+            axes.append(AxisRule(d, fewest=max(1, least), reach=d.reach))
+    if len(dimensions) == 1:
+        axes[1] = axes[1]._replace(multiple=min(_TILE_ROWS, positions))
+    return BlockRule(tuple(axes), positions, fewest)
 
 
-def _ease_of_cutting(cuts: Sequence[Cut], index: int, row_cost: int) -> tuple[float, int]:
-    """Prefer a cut that stages little twice, and then an outer one."""
-    positions, reach = cuts[index].positions, cuts[index].dimension.reach
-    if positions == 1:
-        return 0, -index
-    cost = row_cost * (reach + 1) if index == len(cuts) - 1 else reach
-    return positions / cost if cost else math.inf, -index
+def toom_cook_rule(pipeline: Pipeline, direct: BlockRule) -> BlockRule:
+    """Blocks take whole tiles, and the windows that those read."""
+    method, axes = pipeline.config.layer.toom_cook, [direct.axes[0]]
+    assert method is not None
+    for axis, transform in zip(direct.axes[1:], method.transforms, strict=True):
+        d, unit = axis.dimension, algorithms.tile_positions(axis.dimension, transform)
+        taps = math.prod(algorithms.tap_groups(d, transform)) * transform.taps
+        if axis.windows == 1:
+            firsts = [d.shift(taps[0]) for taps in d.taps_by_phase() if taps]
+            axis = axis._replace(reach=max(firsts) - d.shift(0) + (taps - 1) * d.spacing)
+        multiple = unit
+        if len(method.transforms) == 1 and math.lcm(_TILE_ROWS, d.spacing) <= _FEWEST_ROWS:
+            multiple = math.lcm(_TILE_ROWS, d.spacing) * transform.outputs
+        axes.append(axis._replace(unit=unit, multiple=multiple, fewest=round_up(axis.fewest, unit)))
+    tile = math.prod(transform.outputs for transform in method.transforms)
+    size = tile * _position_bytes(pipeline, [axis.dimension for axis in axes])
+    size += method.points * (pipeline.transformed_pitch + pipeline.tiling.buffer_pitch)
+    fewest = max(_TILE_ROWS, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
+    return BlockRule(tuple(axes), tile * max(cache_bytes() // size, fewest), tile * fewest // 2)
+
+
+def cache_bytes() -> int:
+    """What a block may take of L2, beside the weights."""
+    return cache_sizes().l2 // 2
+
+
+def _position_bytes(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> int:
+    """What the inputs and the sums of one position take of the cache."""
+    tiling, pixel = pipeline.tiling, pipeline.staged_pitch
+    if tiling.path is Path.PLANAR:
+        pixel *= tiling.depth
+    elif not pipeline.stages:
+        pixel += pipeline.packing.input_channels * pipeline.config.source.size
+    inputs, outputs = (
+        math.prod(d.stride for d in dimensions),
+        math.prod(d.phases for d in dimensions),
+    )
+    return inputs * pixel + outputs * tiling.buffer_pitch

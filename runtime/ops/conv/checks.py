@@ -1,5 +1,6 @@
 """The checks that only convolution needs."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ def is_sequence(value: object) -> bool:
 
 
 def is_plain(values: tuple[Any, ...]) -> bool:
-    """Whether these are just ints and tuples, and so are safe as the key of a remembered check."""
+    """Whether these are just ints and tuples, and so are safe as the key of a cached check."""
     pending = [*values]
     for value in pending:
         if type(value) is tuple:
@@ -33,6 +34,18 @@ def pair(name: str, value: Any, highest: int = LARGEST) -> tuple[int, int]:
     if len(value) != 2:
         raise ValueError(f"{name} must be a pair of integers; got {value!r}")
     return integer(name, value[0], 0, highest), integer(name, value[1], 0, highest)
+
+
+def shape(name: str, value: Any) -> tuple[int, ...]:
+    if not is_sequence(value):
+        raise TypeError(f"{name} must be a sequence of integers; got {value!r}")
+    return tuple([integer(name, size, 0, 2**62) for size in value])
+
+
+def choice(name: str, value: object, valid: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in valid:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}; got {value!r}")
+    return value
 
 
 def kernel_type(dtype: np.dtype[Any]) -> DType | None:

@@ -1,63 +1,67 @@
-"""The arithmetic of one axis of a transposed convolution, and the options that set it."""
+"""The arithmetic of one axis of a convolution, and the options that set it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from jitgen.runtime.ops.checks import LARGEST, integer
 from jitgen.runtime.ops.conv import checks
 
-_MAX_STRIDE = 2**16  # each phase has an entry in a plan's tables
+PerAxis = int | Sequence[int]
+Padding = int | Sequence[int | Sequence[int]]
+
+_MAX_STRIDE = 2**16  # each phase has an entry in a layer's tables
 
 
 class Dimension(NamedTuple):
-    """Input `i` and tap `k` meet at output `i * stride + k * dilation - padding`."""
+    """Output `o` and tap `k` read input `(o * stride + k * dilation - before) / phases`.
 
-    inputs: int
-    outputs: int
+    A transposed convolution takes this form with its taps reversed. Its stride becomes `phases`,
+    and it reads only where the division is exact.
+    """
+
     taps: int = 1
     stride: int = 1
+    phases: int = 1
     dilation: int = 1
-    padding: int = 0
+    before: int = 0  # the padding, which may be negative
+    after: int = 0
+
+    def outputs(self, inputs: int) -> int:
+        padded = (inputs - 1) * self.phases + self.before + self.after
+        return (padded - (self.taps - 1) * self.dilation) // self.stride + 1
 
     def shift(self, tap: int) -> int:
-        """For output `position * stride + phase`, the tap reads input `position + shift`."""
-        return -((tap * self.dilation - self.padding) // self.stride)
+        """For output `position * phases + phase`, the tap reads `position * stride + shift`."""
+        return -((self.before - tap * self.dilation) // self.phases)
 
     @property
     def reach(self) -> int:
         """How far apart the inputs of the first and the last tap are."""
-        return self.shift(0) - self.shift(self.taps - 1)
+        return self.shift(self.taps - 1) - self.shift(0)
 
     @property
     def tap_period(self) -> int:
         """How far apart the taps of one phase are."""
-        return self.stride // math.gcd(self.stride, self.dilation)
+        return self.phases // math.gcd(self.phases, self.dilation)
 
-    def segments(self, skip_padding: bool) -> Iterator[tuple[tuple[int, int, int], range]]:
-        """Runs of positions that take the same taps, as ((phase, first, stop), taps)."""
-        period, spacing = self.tap_period, self.tap_period * self.dilation // self.stride
-        taps_of = {
-            (first * self.dilation - self.padding) % self.stride: range(first, self.taps, period)
-            for first in range(min(period, self.taps))
-        }
-        for phase in range(min(self.stride, self.outputs)):
-            positions, taps = -((phase - self.outputs) // self.stride), taps_of.get(phase, range(0))
-            if not (taps and skip_padding):
-                yield (phase, 0, positions), taps
-                continue
-            shift = self.shift(taps[0])
-            entries = range(
-                -shift, len(taps) * spacing - shift, spacing
-            )  # where a tap meets input 0
-            edges = [*entries, *(entry + self.inputs for entry in entries)]
-            inside = {edge for edge in edges if 0 < edge < positions}
-            for first, stop in pairwise([0, *sorted(inside), positions]):
-                entered = max(0, (first + shift) // spacing + 1)
-                passed = max(0, (first + shift - self.inputs) // spacing + 1)
-                yield (phase, first, stop), taps[passed:entered]
+    @property
+    def spacing(self) -> int:
+        """How far apart their inputs are."""
+        return self.tap_period * self.dilation // self.phases
+
+    @property
+    def phase_taps(self) -> int:
+        """The most that a phase has."""
+        return -(-self.taps // self.tap_period)
+
+    def taps_by_phase(self) -> list[range]:
+        result, period = [range(0)] * self.phases, self.tap_period
+        for first in range(min(period, self.taps)):
+            phase = (self.before - first * self.dilation) % self.phases
+            result[phase] = range(first, self.taps, period)
+        return result
 
 
 class Options(NamedTuple):
@@ -68,17 +72,34 @@ class Options(NamedTuple):
     output_padding: tuple[int, ...]
     dilation: tuple[int, ...]
 
-    def dimensions(self, inputs: Sequence[int], kernel: Sequence[int]) -> list[Dimension]:
+    def dimensions(self, kernel: Sequence[int], *, transposed: bool) -> tuple[Dimension, ...]:
         result = []
-        for size, taps, stride, padding, extra, dilation in zip(inputs, kernel, *self, strict=True):
-            outputs = (size - 1) * stride + (taps - 1) * dilation + 1 - sum(padding) + extra
-            result.append(Dimension(size, outputs, taps, stride, dilation, padding[0]))
-        return result
+        for taps, stride, (before, after), extra, dilation in zip(kernel, *self, strict=True):
+            if transposed:
+                span = (taps - 1) * dilation
+                padding = span - before, span - after + extra
+                result.append(Dimension(taps, 1, stride, dilation, *padding))
+            else:
+                result.append(Dimension(taps, stride, 1, dilation, before, after))
+        return tuple(result)
 
 
 def options(rank: int, stride: Any, padding: Any, output_padding: Any, dilation: Any) -> Options:
     given = stride, padding, output_padding, dilation
-    return (_remembered_options if checks.is_plain(given) else _checked_options)(rank, *given)
+    return (_cached_options if checks.is_plain(given) else _checked_options)(rank, *given)
+
+
+def forward_options(kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Options:
+    """`padding` may also be "valid", or "same", which puts an odd pixel after the input."""
+    if not isinstance(padding, str):
+        return options(len(kernel), stride, padding, 0, dilation)
+    unpadded = options(len(kernel), stride, 0, 0, dilation)
+    if checks.choice("padding", padding, ("same", "valid")) == "valid":
+        return unpadded
+    if max(unpadded.stride) > 1:
+        raise ValueError(f"padding='same' needs a stride of 1; got {stride}")
+    spans = [(taps - 1) * step for taps, step in zip(kernel, unpadded.dilation, strict=True)]
+    return options(len(kernel), 1, [(span // 2, span - span // 2) for span in spans], 0, dilation)
 
 
 def _checked_options(
@@ -108,7 +129,7 @@ def _checked_options(
     return result
 
 
-_remembered_options = lru_cache(maxsize=256)(_checked_options)
+_cached_options = lru_cache(maxsize=256)(_checked_options)
 
 
 def _per_axis(name: str, value: Any, rank: int) -> list[Any]:

@@ -5,35 +5,37 @@ from collections.abc import Sequence
 
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import Layer, Path, format_of
-from jitgen.runtime.ops.conv.blocking import SPREAD_BLOCK_BYTES
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 _FEWEST_DEPTHWISE = 4
 # A planar tile of one, two, or more channels waits this much for its unaligned loads.
 _PLANAR_SLOWDOWN = (3.0, 1.8, 1.3)
 _SPREAD_SLOWDOWN = 1.15  # its products go through the L2 cache
+_TYPICAL_SPREAD_BLOCK_BYTES = 2**20
 _ONE_WIDE_VECTOR = 1.4  # a tile of one 64-byte vector waits for its broadcasts
 
 
 def with_best_path(layer: Layer, dimensions: Sequence[Dimension], isa: Isa) -> Layer:
-    """Compare the paths by the vector instructions that they spend on one input pixel."""
+    """Compare the paths by the vector instructions that they spend on one position."""
     groups, depth, columns = layer[:3]
     if depth == columns == 1 and groups >= _FEWEST_DEPTHWISE:
         return layer._replace(path=Path.DEPTHWISE)
     format = format_of(layer, isa)
     lanes, steps = format.lanes, -(-depth // format.group) * format.left_bytes // 4
-    taps, phases = math.prod(d.taps for d in dimensions), math.prod(d.stride for d in dimensions)
+    taps, phases = math.prod(d.taps for d in dimensions), math.prod(d.phases for d in dimensions)
+    inputs = math.prod(d.stride for d in dimensions)  # the other paths multiply every one
     vectors, slowdown = -(-columns // lanes), _PLANAR_SLOWDOWN[min(columns, 3) - 1]
     step_cost = max(vectors + 0.15, _ONE_WIDE_VECTOR * isa.avx512)
+    planar_products = taps * depth * columns * slowdown / lanes
     costs = {
         Path.CHANNELS: taps * (steps * step_cost + 1) + phases * (4 + vectors),
-        Path.PLANAR: taps * depth * columns * slowdown / lanes + depth / 2 + phases * 2 * columns,
+        Path.PLANAR: inputs * (planar_products + depth / 2) + phases * 2 * columns,
     }
     # Spread blocks multiply the pixels that they share with their neighbours again.
-    side = (SPREAD_BLOCK_BYTES / (4 * (taps * columns + depth))) ** (1 / len(dimensions))
+    side = (_TYPICAL_SPREAD_BLOCK_BYTES / (4 * (taps * columns + depth))) ** (1 / len(dimensions))
     if vectors <= 2 and all(4 * d.reach <= side for d in dimensions):
         repeats = math.prod(1 + d.reach / side for d in dimensions)
         products = -(-taps * columns // lanes) * (steps + 2) * repeats * _SPREAD_SLOWDOWN
-        costs[Path.SPREAD] = 4 + products + taps * vectors + phases * (6 + vectors)
+        costs[Path.SPREAD] = inputs * (4 + products) + taps * vectors + phases * (6 + vectors)
     path = min(costs, key=costs.__getitem__)
     return layer._replace(path=path, taps=taps if path is Path.SPREAD else 1)

@@ -1,214 +1,255 @@
-"""Describing a call's blocks, taps and scratch to the kernel."""
+"""Describing a call's blocks and scratch to the kernel.
+
+A `ConvPlanner` holds all that a layer fixes. What is left for a call is integer arithmetic.
+"""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from jitgen.asm.arguments import FIELD_BYTES, layout
-from jitgen.kernels.conv import convolution
-from jitgen.kernels.conv.blocks import ENTRY_BYTES, Axis, Geometry, Segment, Sweep
-from jitgen.kernels.conv.config import Path, Shape
+from jitgen.kernels.conv import convolution, prefetching, staging, toom_cook
+from jitgen.kernels.conv.arguments import Axis, ConvArguments, Phase, View
+from jitgen.kernels.conv.blocks import Segment
+from jitgen.kernels.conv.config import ConvConfig, Path, pipeline_for, round_up
+from jitgen.kernels.conv.cursors import ENTRY_BYTES
 from jitgen.kernels.conv.finishing import STRIP_PIXELS
-from jitgen.kernels.conv.prefetching import CHUNK_BYTES, MOST_CHUNKS
-from jitgen.kernels.conv.staging import ROW_BYTES
 from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
+from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.runtime.machine import arrays, cache
-from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.dispatch import Target
-from jitgen.runtime.machine.native import Function
-from jitgen.runtime.ops.conv import blocking
-from jitgen.runtime.ops.conv.blocking import Cut
+from jitgen.runtime.ops.conv import algorithms, blocking
+from jitgen.runtime.ops.conv.blocking import AxisRule, BlockRule, Cut
 from jitgen.runtime.ops.conv.geometry import Dimension
+from jitgen.runtime.ops.conv.weights import Addresses, WeightLayout
 
-_SHARED_WORK = 2**15  # vector instructions that are worth a thread
-_ROUND_WORK = 2**27  # that a thread does before it returns to Python
-_PIXEL_WORK = 16  # of finding and staging one pixel of a block
-_ITEMS_PER_THREAD = 4
+THREAD_COST = 2**18
+SLICE_COST = 2**31
+_ELEMENT_COST = 8  # of one instruction on one element, outside the tiles
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
+_ENOUGH_PIXELS = 24  # of a border piece, for its tiles to be nearly full
 
 
-class Plan(NamedTuple):
-    function: Function
-    description: bytes  # the `Geometry`, the `Sweep`s and each `Axis`
-    tables: list[Array]  # which the description points into
+class ConvPlan(NamedTuple):
+    arguments: ConvArguments  # but for those that differ between threads and between slices
+    records: list[int]  # which follow them
     scratch_bytes: int  # for each thread
     threads: int
     items: int
-    round_items: int
+    cost: int
 
 
-class _Box(NamedTuple):
-    """Contiguous memory: its bytes, and the step along each axis and between channels."""
+class _Tables(NamedTuple):
+    """The fields of an `Axis` that no image changes, which are its last."""
 
-    size: int
-    steps: list[int]
-    channel_step: int = 0
-
-
-class _Steps(NamedTuple):
-    """One axis's step through each kind of memory."""
-
-    source: int
-    target: int
-    staged: int
-    sums: int
-    weights: int
+    phases: int
+    stride: int
+    spacing: int
+    tap_weights_step: int
+    phase_table: int
+    shifts: int
+    shifts_end: int
+    tap_groups: int
+    input_phases: int
 
 
-def plan(shape: Shape, dimensions: Sequence[Dimension], target: Target, threads: int) -> Plan:
-    """`dimensions` starts with the batch. Source and result are contiguous in their layouts."""
-    sections, work = shape.tiling.groups * shape.tiling.sections, _work(shape, dimensions)
-    threads = max(1, min(threads, work // _SHARED_WORK))
-    wanted_items = max(work // _ROUND_WORK, _ITEMS_PER_THREAD * threads if threads > 1 else 1)
-    cuts = blocking.cut(shape, dimensions, -(-wanted_items // sections))
-    items = sections * math.prod(cut.blocks for cut in cuts)
-    work += items * _PIXEL_WORK * math.prod(cut.staged for cut in cuts)  # much, for a long kernel
-    description, tables, scratch_bytes = _describe(shape, cuts)
-    return Plan(
-        cache.load(convolution.generate, shape.config, target),
-        description,
-        tables,
-        scratch_bytes,
-        threads=min(threads, items),
-        items=items,
-        round_items=threads * max(1, items * _ROUND_WORK // work),
-    )
+class ConvPlanner:
+    def __init__(self, config: ConvConfig, dimensions: Sequence[Dimension], target: Target) -> None:
+        self.config, self.dimensions, self.target = config, dimensions, target
+        self.pipeline = pipeline = pipeline_for(config, target.isa)
+        self.weights = WeightLayout(pipeline, dimensions, target)
+        self.function = cache.load(convolution.generate, config, target)
+        self._direct_rule = self._toom_cook_rule = blocking.direct_rule(pipeline, dimensions)
+        transforms = [Transform()] * (config.rank + 1)
+        if method := config.layer.toom_cook:
+            self._toom_cook_rule = blocking.toom_cook_rule(pipeline, self._direct_rule)
+            transforms[1:] = method.transforms
+        _, tap_steps = _box([1, *(d.taps for d in dimensions)], self.weights.tap_step)
+        self._kept: list[arrays.Array] = []
+        self._tables = [*map(self._tabulate, self._direct_rule.axes, transforms, tap_steps)]
 
+    def transforms(self, inputs: Sequence[int]) -> bool:
+        """Whether a call on this batch and size uses Toom-Cook."""
+        layer = self.config.layer
+        return algorithms.suits_image(layer, self.dimensions, inputs[1:], self.target.isa)
 
-def _work(shape: Shape, dimensions: Sequence[Dimension]) -> int:
-    """Roughly the vector instructions of the whole call."""
-    layer = shape.config.layer
-    planar = shape.tiling.path is Path.PLANAR  # which multiplies the padding too
-    positions = [-(-d.outputs // d.stride) if planar else d.inputs for d in dimensions]
-    products = layer.depth * math.prod(positions) * math.prod(d.taps for d in dimensions)
-    stores = (4 + shape.config.post_ops.cost) * math.prod(d.outputs for d in dimensions)
-    return 1 + (products + stores) * layer.groups * layer.columns // shape.tiling.format.lanes
+    def plan(
+        self, inputs: Sequence[int], views: Sequence[View], weights: Addresses, threads: int
+    ) -> ConvPlan:
+        """`inputs` is the batch, which is not empty, and then the input's size.
 
+        `views` are the input's, its operands', the result's and its operands'. The input and the
+        result are contiguous along the channels or the last axis, as the config says.
+        """
+        pipeline, tiling = self.pipeline, self.pipeline.tiling
+        transforms = self.transforms(inputs)
+        rule = self._toom_cook_rule if transforms else self._direct_rule
+        outputs = [axis.dimension.outputs(size) for axis, size in zip(rule.axes, inputs)]
+        cost, sections = self._cost(inputs, outputs), tiling.groups * tiling.sections
+        threads = max(1, min(threads, cost // THREAD_COST))
+        cuts = rule.cut(outputs, threads, sections)
+        windows = [axis.window(cut.positions) for axis, cut in zip(rule.axes, cuts)]
+        staged = [axis.windows * window for axis, window in zip(rule.axes, windows)]
+        buffered = [axis.dimension.phases * cut.positions for axis, cut in zip(rule.axes, cuts)]
+        if not transforms:
+            buffered = [*map(min, buffered, outputs)]
+        staged_bytes, staged_steps = _box(staged, pipeline.staged_pitch)
+        buffer_bytes, sums_steps = _box(buffered, tiling.buffer_pitch)
+        if not pipeline.reads_scratch:
+            staged_steps = [*views[0][2:]]
+        if not pipeline.buffers:
+            sums_steps = [*views[1 + len(self.config.pre_ops.varies)][2:]]
 
-def _describe(shape: Shape, cuts: Sequence[Cut]) -> tuple[bytes, list[Array], int]:
-    """The kernel's records, the tables that they point into, and the bytes of scratch."""
-    config, tiling, packing = shape
-    groups, depth, columns = config.layer[:3]
-    inputs, outputs, taps, *_ = zip(*(cut.dimension for cut in cuts), strict=True)
-    source = _array(inputs, groups * depth, config.source.size, config.source_last)
-    target = _array(outputs, groups * columns, config.result.size, config.result_last)
-    staged = _box([cut.staged for cut in cuts], shape.staged_pitch)
-    buffer = _box([cut.outputs for cut in cuts], tiling.buffer_pitch)
-    if tiling.path is Path.SPREAD:  # its taps pick from a pixel's products
-        weights = _box(taps, 4 * columns)._replace(size=packing.sections * packing.tap_bytes)
-    else:
-        weights = _box(taps, tiling.tap_bytes)
-    read, sums = staged if shape.reads_scratch else source, buffer if shape.buffers else target
-    steps = map(_Steps, *(box.steps for box in (source, target, read, sums, weights)))
-    axes = [_axis(shape, cut, step) for cut, step in zip(cuts, steps, strict=True)]
+        positions = math.prod([cut.positions for cut in cuts])
+        *sizes, offsets = self._scratch(rule, positions, staged, buffer_bytes, transforms)
+        records, end = list[int](), offsets.pop()
+        for index, (axis, cut, size) in enumerate(zip(rule.axes, cuts, inputs)):
+            d, has_mode = axis.dimension, self.config.padding_mode != "zeros"
+            is_sparse = axis.windows > 1 and pipeline.reads_scratch
+            records += Axis(
+                size,
+                outputs[index],
+                *cut,
+                staged_steps[index],
+                sums_steps[index],
+                windows[index],
+                staged_steps[index] * (d.tap_period * windows[index] if is_sparse else d.spacing),
+                end,
+                self._shortest_segment(index, size, cut, positions),
+                -d.before * has_mode,
+                size + d.after * has_mode,
+                *self._tables[index],
+            )
+            segments = min(buffered[index], d.phases * (2 * d.phase_taps + 1)) + 1
+            end += segments * layout(Segment).size
+        records += [field for view in views for field in view]
+        items = sections * math.prod([cut.blocks for cut in cuts])
+        plane_bytes, *point_steps = sizes
+        arguments = ConvArguments(
+            *[0] * 6,
+            weights.packed,
+            weights.bias,
+            weights.scales,
+            self.weights.panel_bytes,
+            plane_bytes,
+            min(1, items // sections - 1),
+            weights.transformed if transforms else 0,
+            self.weights.transformed_section_bytes,
+            self.weights.last_point_groups,
+            *point_steps,
+            *offsets,
+        )
+        cost += items * staged_bytes
+        return ConvPlan(
+            arguments, records, round_up(end, 2 * CACHE_LINE), min(threads, items), items, cost
+        )
 
-    sweeps = [Sweep(0), Sweep(0)]
-    if any(cut.blocks > 1 for cut in cuts):
-        shifts = [cut.dimension.shift(cut.dimension.taps - 1) for cut in cuts]
-        before = sum(shift * step for shift, step in zip(shifts, source.steps, strict=True))
-        sweeps = [
-            _sweep(source, before, tiling.depth, [cut.window for cut in cuts]),
-            _sweep(target, 0, tiling.section, [cut.outputs for cut in cuts]),
+    def _tabulate(self, axis: AxisRule, transform: Transform, tap_step: int) -> _Tables:
+        d, is_sparse = axis.dimension, axis.windows > 1
+        origin, phases = d.shift(0) if self.pipeline.reads_scratch else 0, []
+        for taps in d.taps_by_phase():
+            shift = d.shift(taps.start)
+            in_own_window = is_sparse and self.pipeline.reads_scratch
+            place = (taps.start, 0) if in_own_window else (0, shift - origin)
+            phases += Phase(len(taps), shift, *place, taps.start * tap_step)
+        self._kept.append(
+            table := np.array([*phases, *map(d.shift, range(axis.windows))], np.int64)
+        )
+        start = arrays.address(table)
+        return _Tables(
+            *(d.phases, d.stride, d.spacing, d.tap_period * tap_step),
+            *(start, start + FIELD_BYTES * len(phases), start + table.nbytes),
+            *algorithms.tap_groups(d, transform),
+        )
+
+    def _cost(self, inputs: Sequence[int], outputs: Sequence[int]) -> int:
+        """Of the whole call by the direct method, in multiply-adds."""
+        config, tiling, _ = self.pipeline
+        groups, depth, columns = config.layer[:3]
+        products = depth * (3 if tiling.path is Path.PLANAR else 1)
+        for d, size in zip(self.dimensions, inputs[1:]):
+            products *= min(d.phase_taps, 2 * size + self._sweep_positions(d))
+        if tiling.path is Path.CHANNELS:
+            columns = round_up(columns, tiling.format.lanes)
+        written = columns * (products + _ELEMENT_COST * (4 + config.post_ops.graph.cost))
+        read = depth * _ELEMENT_COST * (2 + config.pre_ops.graph.cost)
+        return groups * (written * math.prod(outputs) + read * math.prod(inputs))
+
+    def _sweep_positions(self, dimension: Dimension) -> int:
+        """The fewest along an axis that a tile takes."""
+        tiling = self.pipeline.tiling
+        return tiling.format.columns * (
+            tiling.path is Path.PLANAR and dimension is self.dimensions[-1]
+        )
+
+    def _shortest_segment(self, index: int, inputs: int, cut: Cut, positions: int) -> int:
+        """Multiplying the padding is quicker than a piece too small for a tile."""
+        if not (index and self.pipeline.stages_padding):
+            return 1
+        dimension = self.dimensions[index - 1]
+        if self.pipeline.tiling.path is Path.PLANAR:
+            skips = index < self.config.rank and dimension.reach >= inputs
+        else:
+            skips = positions >= _ENOUGH_PIXELS * cut.positions
+        return 1 if skips else 2 * inputs + self._sweep_positions(dimension)
+
+    def _scratch(
+        self,
+        rule: BlockRule,
+        positions: int,
+        staged: Sequence[int],
+        buffer_bytes: int,
+        transforms: bool,
+    ) -> tuple[int, int, int, list[int]]:
+        """The bytes of a plane, and of a point's inputs and products; then where each part ends."""
+        config, tiling, _ = pipeline = self.pipeline
+        staged_pixels, plane, points, point_inputs, point_products = math.prod(staged), 0, 0, 0, 0
+        staged_bytes = staged_pixels * pipeline.staged_pitch * pipeline.reads_scratch
+        strip = 4 * STRIP_PIXELS * tiling.format.lanes
+        runs = math.prod(staged[:-1]) * rule.axes[-1].windows
+        runs = runs if config.padding_mode == "zeros" else staged_pixels
+        taps = math.prod([d.phase_taps for d in self.dimensions])
+        if tiling.path is Path.SPREAD:
+            positions = max(positions, staged_pixels)
+        elif tiling.path is Path.PLANAR:
+            plane = _odd_lines(staged_bytes + 4 * (_OVERRUN + tiling.format.columns))
+            staged_bytes, strip = tiling.depth * plane, max(strip, tiling.section * plane)
+        elif transforms and (method := config.layer.toom_cook):
+            tiles = positions // math.prod([each.outputs for each in method.transforms])
+            point_inputs = _odd_lines((tiles + MAX_TILE_ROWS) * pipeline.transformed_pitch)
+            point_products = _odd_lines((tiles + MAX_TILE_ROWS) * tiling.buffer_pitch)
+            points, taps = method.points, max(taps, method.tap_groups)
+            strip = max(strip, points * toom_cook.between_passes_pitch(pipeline))
+        buffer_bytes = (buffer_bytes + _OVERRUN * tiling.buffer_pitch) * pipeline.buffers
+        run_bytes = staging.run_bytes(len(config.pre_ops.varies))
+        sizes = [
+            staged_bytes,
+            _OVERRUN * pipeline.staged_pitch,
+            buffer_bytes,
+            buffer_bytes if transforms else 0,
+            points * point_inputs,
+            points * point_products,
+            strip,
+            max((positions + MAX_TILE_ROWS) * ENTRY_BYTES, runs * run_bytes),
+            taps * ENTRY_BYTES,
+            prefetching.LIST_BYTES,
         ]
-    chunks = sum(math.prod(sweep[1 : 2 * len(cuts) + 2 : 2]) for sweep in sweeps)
-    plane_bytes, (*offsets, scratch_bytes) = _scratch(shape, cuts, staged.size, buffer.size, chunks)
-    geometry = Geometry(
-        weights.size, source.channel_step, target.channel_step, plane_bytes, *offsets
-    )
-    records = geometry, *sweeps, *(axis for axis, _ in axes)
-    description = b"".join([layout(type(record)).pack(*record) for record in records])
-    return description, [table for _, table in axes], scratch_bytes
+        ends = [*accumulate(round_up(size, CACHE_LINE) for size in sizes)]
+        return plane, point_inputs, point_products, ends
 
 
-def _box(extents: Sequence[int], pitch: int) -> _Box:
-    size, *steps = [*accumulate(reversed(extents), int.__mul__, initial=pitch)][::-1]
-    return _Box(size, steps)
+def _box(extents: Sequence[int], pitch: int) -> tuple[int, list[int]]:
+    """The bytes of contiguous pixels, and the step along each axis."""
+    steps = [pitch]
+    for extent in reversed(extents):
+        steps.insert(0, steps[0] * extent)
+    return steps[0], steps[1:]
 
 
-def _array(extents: Sequence[int], channels: int, itemsize: int, channels_last: bool) -> _Box:
-    if channels_last:
-        return _box(extents, channels * itemsize)._replace(channel_step=itemsize)
-    size, (image, plane, *steps), _ = _box([extents[0], channels, *extents[1:]], itemsize)
-    return _Box(size, [image, *steps], plane)
-
-
-def _axis(shape: Shape, cut: Cut, steps: _Steps) -> tuple[Axis, Array]:
-    """An axis, and its table: where each staged window starts, and then the segments."""
-    dimension = cut.dimension
-    shifts = [dimension.shift(tap) for tap in range(dimension.taps)]
-    if not shape.reads_scratch:
-        windows, places = [], shifts
-    elif cut.window_per_tap:
-        windows, places = shifts, [tap * cut.window for tap in range(dimension.taps)]
-    else:
-        windows, places = shifts[-1:], [shift - shifts[-1] for shift in shifts]
-    segments = [
-        Segment(*where, len(taps), places[taps[0]] * steps.staged, taps[0] * steps.weights)
-        if taps
-        else Segment(*where)
-        for where, taps in dimension.segments(skip_padding=shape.tiling.path is not Path.PLANAR)
-    ]
-    table = np.array([*windows, *chain.from_iterable(segments)], np.int64)
-    start = arrays.address(table)
-    period = dimension.tap_period if dimension.tap_period < dimension.taps else 0
-    axis = Axis(
-        inputs=dimension.inputs,
-        outputs=dimension.outputs,
-        stride=dimension.stride,
-        blocks=cut.blocks,
-        block_outputs=cut.outputs,
-        block_positions=cut.positions,
-        source_step=steps.source,
-        target_step=steps.target,
-        staged_step=steps.staged,
-        sums_step=steps.sums,
-        window=cut.window,
-        shifts=start,
-        segments=start + FIELD_BYTES * len(windows),
-        table_end=start + table.nbytes,
-        tap_staged_step=(places[period] - places[0]) * steps.staged,
-        tap_weights_step=period * steps.weights,
-    )
-    return axis, table
-
-
-def _sweep(array: _Box, offset: int, channels: int, extents: Sequence[int]) -> Sweep:
-    """Loops over part of an array in chunks. Inner axes that leave small gaps become one run."""
-    loops = sorted([(array.channel_step, channels), *zip(array.steps, extents, strict=True)])
-    run = loops[0][0]
-    while loops and (loops[0][0] <= max(2 * run, CHUNK_BYTES) or loops[0][1] == 1):
-        step, count = loops.pop(0)
-        run += step * (count - 1)
-    loops = [(CHUNK_BYTES, -(-run // CHUNK_BYTES)), *loops]
-    loops += [(0, 1)] * (1 + len(extents) - len(loops))
-    return Sweep(offset, *(value for step, count in reversed(loops) for value in (count, step)))
-
-
-def _scratch(
-    shape: Shape, cuts: Sequence[Cut], staged_bytes: int, buffer_bytes: int, chunks: int
-) -> tuple[int, list[int]]:
-    """The bytes of a staged plane, and where each part of scratch ends."""
-    tiling, plane = shape.tiling, 0
-    staged_pixels = staged_bytes // shape.staged_pitch
-    pixels = math.prod(cut.positions for cut in cuts)
-    strip = 4 * STRIP_PIXELS * tiling.format.lanes
-    staged_bytes += _OVERRUN * shape.staged_pitch
-    if tiling.path is Path.SPREAD:
-        pixels = staged_pixels
-    elif tiling.path is Path.PLANAR:
-        # An odd number of lines spreads the planes over the cache's sets.
-        plane = CACHE_LINE * (-(-(staged_bytes + 4 * tiling.format.columns) // CACHE_LINE) | 1)
-        staged_bytes, strip, pixels = tiling.depth * plane, max(strip, tiling.section * plane), 0
-    sizes = [
-        staged_bytes if shape.reads_scratch else 0,
-        buffer_bytes + _OVERRUN * tiling.buffer_pitch if shape.buffers else 0,
-        strip,
-        max((pixels + MAX_TILE_ROWS) * ENTRY_BYTES, staged_pixels // cuts[-1].window * ROW_BYTES),
-        math.prod(cut.dimension.taps for cut in cuts) * ENTRY_BYTES,
-        (chunks + MOST_CHUNKS) * FIELD_BYTES,
-    ]
-    return plane, [*accumulate(size + -size % CACHE_LINE for size in sizes)]
+def _odd_lines(size: int) -> int:
+    """Arrays that are an odd number of lines apart spread over the cache's sets."""
+    return round_up(size, 2 * CACHE_LINE) + CACHE_LINE

@@ -23,7 +23,7 @@ _TASK_BYTES = 2**25  # the most to write before returning to Python
 _ADDRESSES = struct.Struct("<2q")  # the first two arguments
 
 
-class _Plan(NamedTuple):
+class _TransPlan(NamedTuple):
     shape: tuple[int, ...]
     function: Function | None  # None where there is nothing to write
     rounds: list[list[tuple[int, int, bytes]]]  # of tasks: two offsets, and the other arguments
@@ -44,7 +44,7 @@ def conv_bwd_trans(
     image = real_array("d_out", d_out)
     given = (block, pads) if columns is None else (block, pads, columns)
     thread_count = threads.usable() if image.nbytes >= 2 * _SHARED_BYTES else 1
-    plan = (_remembered_plan if checks.is_plain(given) else _plan)(
+    plan = (_cached_plan if checks.is_plain(given) else _plan)(
         image.shape, image.itemsize, dispatch.target(), thread_count, *given
     )
     image, staged = np.ascontiguousarray(image), arrays.aligned_empty(plan.shape, image.dtype)
@@ -68,7 +68,7 @@ def _plan(
     block: Any,
     pads: Any,
     columns: Any = None,
-) -> _Plan:
+) -> _TransPlan:
     if len(shape) != 3 or shape[2] > checks.MAX_CHANNELS:
         raise ValueError(
             f"d_out must have shape (H, W, C) with C <= {checks.MAX_CHANNELS}; got {shape}"
@@ -91,7 +91,7 @@ def _plan(
     staged_shape, row_bytes = (blocks, rows, stop - start, block), (stop - start) * block * itemsize
     total, pixel_bytes = blocks * rows * row_bytes, channels * itemsize
     if not total:
-        return _Plan(staged_shape, None, [])
+        return _TransPlan(staged_shape, None, [])
     if total > _LARGEST_BYTES:
         raise ValueError(
             f"pads and block give a result of shape {staged_shape}, which is too large"
@@ -113,10 +113,10 @@ def _plan(
     function = cache.load(generate, config, target)
     packed = [(t.source, t.target, function.pack(*t)[_ADDRESSES.size :]) for t in tasks]
     rounds = [packed[first : first + members] for first in range(0, len(packed), members)]
-    return _Plan(staged_shape, function, rounds)
+    return _TransPlan(staged_shape, function, rounds)
 
 
-_remembered_plan = cache.planned(_plan)
+_cached_plan = cache.planned(_plan)
 
 
 def _split(start: int, stop: int, before: int, size: int) -> tuple[int, int, int]:

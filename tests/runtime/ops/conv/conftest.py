@@ -3,7 +3,8 @@ import math
 import pytest
 
 from jitgen.kernels.conv.config import Path
-from jitgen.runtime.ops.conv import core
+from jitgen.runtime.ops.conv import blocking, core
+from tests.runtime.ops.conv.oracle import forget_plans
 
 
 @pytest.fixture(params=[path.name.lower() for path in Path])
@@ -16,6 +17,20 @@ def path(request, monkeypatch):
         return layer._replace(path=chosen, taps=taps if chosen is Path.SPREAD else 1)
 
     monkeypatch.setattr(core, "with_best_path", with_this_path)
-    core._prepare.cache_clear()
+    monkeypatch.setattr(core, "with_best_algorithm", lambda layer, *_: layer)
+    forget_plans()
     yield request.param
-    core._prepare.cache_clear()
+    forget_plans()
+
+
+@pytest.fixture
+def block_bytes(monkeypatch):
+    """A function that sets the size of blocks, so that small images are cut up too."""
+
+    def limit(size):
+        monkeypatch.setattr(blocking, "cache_bytes", lambda: size)
+        monkeypatch.setattr(blocking, "_LARGEST_BLOCK_BYTES", size)
+        forget_plans()
+
+    yield limit
+    forget_plans()

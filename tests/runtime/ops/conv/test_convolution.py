@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jitgen
-from jitgen.runtime.ops.conv import blocking, core, planning
+from jitgen.runtime.ops.conv import core, planning
 from tests.runtime.ops.conv import oracle
 from tests.runtime.ops.conv.oracle import assert_close, laid_out, normal, random_problem
 
@@ -21,19 +21,6 @@ def check_random_problem(rng, channels, rank, last, place=np.asarray):
     )
     assert y.dtype == np.float32
     assert_close(y, laid_out(oracle.transposed(x, weight, bias, **options), last))
-
-
-@pytest.fixture
-def block_bytes(monkeypatch):
-    """A function that sets the size of blocks, so that small images are cut up too."""
-
-    def limit(size):
-        for name in "BLOCK_BYTES", "LARGEST_BLOCK_BYTES", "SPREAD_BLOCK_BYTES":
-            monkeypatch.setattr(blocking, name, size)
-        core._prepare.cache_clear()
-
-    yield limit
-    core._prepare.cache_clear()
 
 
 @both_layouts
@@ -78,9 +65,9 @@ def test_results_do_not_depend_on_threads_blocks_or_rounds(monkeypatch, block_by
     weight = normal(rng, groups * depth, columns, 3, 4)
     layer = jitgen.ConvTranspose(weight, stride=2, padding=1, groups=groups, channels_last=last)
     results = []
-    for threads, size, work in (1, 2**21, 2**28), (3, 2**19, 2**28), (2, 2**14, 2**16):
+    for threads, size, work in (1, 2**21, 2**31), (3, 2**19, 2**31), (2, 2**14, 2**19):
         monkeypatch.setattr("jitgen.runtime.machine.threads._requested", threads)
-        monkeypatch.setattr(planning, "_ROUND_WORK", work)
+        monkeypatch.setattr(planning, "SLICE_COST", work)
         block_bytes(size)
         results.append(layer(x))
     assert all(np.array_equal(result, results[0]) for result in results)
@@ -158,7 +145,7 @@ def test_new_sizes_generate_no_code(last):
 )
 def test_scratch_stays_small(monkeypatch, x_shape, weight_shape, options, last):
     plans = []
-    monkeypatch.setattr(core, "_execute", lambda plan, *_: plans.append(plan))
+    monkeypatch.setattr(core, "_execute", lambda _, plan: plans.append(plan))
     x = np.empty((x_shape[0], *x_shape[2:], x_shape[1]) if last else x_shape, np.float32)
     jitgen.conv_transpose(x, np.zeros(weight_shape, np.float32), channels_last=last, **options)
     assert plans[0].scratch_bytes < 3 * 2**20

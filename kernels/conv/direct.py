@@ -1,0 +1,207 @@
+"""The direct method: the sums of one piece of a block, by each of the paths."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int, Integer
+from jitgen.dtypes import F32
+from jitgen.kernels.conv import tiles
+from jitgen.kernels.conv.blocks import Piece
+from jitgen.kernels.conv.config import Path
+from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, advanced, walk, write_list
+from jitgen.kernels.conv.items import Item
+from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
+from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.simd.vectors import Vec, Vectors
+
+
+class _Taps(NamedTuple):
+    """The list of a piece's taps."""
+
+    asm: Assembler
+    start: Int
+    end: Int
+
+    def each(self, weights: Int) -> Iterator[tuple[Int, Int]]:
+        """Generate a `for` body for each tap: (the offset of its input, its weights)."""
+        for entry in self.asm.range(self.start, self.end, ENTRY_BYTES, "taps"):
+            yield self.asm.integer(entry.at(0)), weights + entry.at(8)
+
+
+class Direct:
+    """Emits the tiles of an item."""
+
+    def __init__(self, item: Item, ahead: Prefetcher) -> None:
+        self.item, self.ahead = item, ahead
+        self.asm, self.pipeline, self.block = item.asm, item.pipeline, item.block
+        self.tiling, self.format = self.pipeline.tiling, self.pipeline.tiling.format
+        self.v = Vectors(self.asm, self.format.sums, self.format.width)
+        self.bias, self.scales = (item.channel * 4 + self.asm.args[f] for f in ("bias", "scales"))
+        self.starts_from_bias = self.format.sums == F32 and not self.pipeline.config.scaled
+
+    def compute(self, sums: Int) -> None:
+        asm, item = self.asm, self.item
+        asm.comment(f"direct method; lanes hold {self.tiling.path.value}")
+        emit = {
+            Path.CHANNELS: self._across_channels,
+            Path.DEPTHWISE: self._across_groups,
+            Path.PLANAR: self._across_pixels,
+            Path.SPREAD: self._gather_products,
+        }
+        staged = asm.args.scratch if self.pipeline.reads_scratch else item.first_input().start
+        for piece in self.block.pieces(staged, sums):
+            start = self.block.scratch("taps")
+            end = write_list(asm, start, piece.taps, piece.tap_staged, piece.tap_weights)
+            emit[self.tiling.path](piece, _Taps(asm, start, end))
+
+    def _across_channels(self, piece: Piece, taps: _Taps) -> None:
+        asm, tiling, listed = self.asm, self.tiling, self._list_pixels(piece)
+        for first, columns in tiles.panels(asm, tiling, self.item.columns):
+            counts, offset = tiles.lane_counts(columns, self.v.lanes), first * 4
+            number = first // tiling.panel
+            panel = number * asm.args["panel_bytes"] + self.item.weights()
+            own_channels = number * (tiling.depth * tiling.staged.size) if tiling.bundle > 1 else 0
+            is_deep = tiling.panels > 1 and tiling.tap_bytes > 4 * CACHE_LINE
+            next_panel = NextPanel(asm, panel, asm.args["panel_bytes"]) if is_deep else None
+            for pixels, rows in tiles.pixel_tiles(asm, *listed, len(counts)):
+                for row in range(0 if self.pipeline.buffers else len(rows)):
+                    target = tiles.output_of(pixels, row).at(offset)
+                    for line in range(0, 4 * columns, CACHE_LINE):
+                        asm.PREFETCHT0((target + line).sized(1))
+                if next_panel:
+                    next_panel.start_tile()
+                tile = self._tile(len(rows), counts, offset)
+                chunks = tiles.chunks_per_tap(tile, tiling)
+                self.ahead.fetch(chunks)
+                for staged, weights in taps.each(panel):
+                    if is_deep:
+                        self.ahead.fetch(chunks)
+                    staged += own_channels
+                    inputs = [row.at(staged) for row in rows]
+                    tiles.add_channels(tile, tiling, inputs, staged, weights, next_panel)
+                self._store(tile, pixels, counts, offset)
+
+    def _across_groups(self, piece: Piece, taps: _Taps) -> None:
+        """Depthwise: the same tile, with both operands read as vectors."""
+        asm, format, listed = self.asm, self.format, self._list_pixels(piece)
+        panel = self.item.weights()
+        for columns in self.item.widths():
+            whole = columns - columns % format.columns
+            for pixels, rows in tiles.pixel_tiles(asm, *listed, format.vectors):
+                for start, stop in (0, whole), (whole, columns):
+                    counts = tiles.lane_counts(min(stop - start, format.columns), format.lanes)
+                    offsets = asm.range(4 * start, 4 * stop, 4 * format.columns, "channels")
+                    for offset in offsets if counts else ():
+                        tile = self._tile(len(rows), counts, offset)
+                        for staged, weights in taps.each(panel + offset):
+                            self._add_lanewise(tile, counts, rows, staged + offset, weights)
+                        self._store(tile, pixels, counts, offset)
+
+    def _add_lanewise(
+        self, tile: Tile, counts: Sequence[int], rows: Sequence[Int], offset: Int, weights: Int
+    ) -> None:
+        v = self.v
+        for vector, count in enumerate(counts):
+            factor = v.load(weights.at(vector * v.width))
+            for sums, row in zip(tile.sums, rows, strict=True):
+                place = row.at(offset) + vector * v.width
+                if v.dtype == F32 and count == v.lanes:
+                    sums[vector].add_product(factor, place)
+                else:
+                    tile.add_product(sums[vector], factor, v.first(count).load(place))
+
+    def _gather_products(self, piece: Piece, taps: _Taps) -> None:
+        """The second half of the spread path. A tap's "weights" are the offset of its products."""
+        v, counts = self.v, tiles.lane_counts(self.tiling.columns, self.v.lanes)
+        for pixels, rows in tiles.pixel_tiles(self.asm, *self._list_pixels(piece), len(counts)):
+            tile = self._tile(len(rows), counts, 0)
+            for staged, products in taps.each(self.asm.integer(0)):
+                staged += products
+                for sums, row in zip(tile.sums, rows, strict=True):
+                    for vector, total in enumerate(sums):
+                        total += v.load(row.at(staged) + vector * v.width)
+            self._store(tile, pixels, counts, 0)
+
+    def _across_pixels(self, piece: Piece, taps: _Taps) -> None:
+        """The tile is transposed: its rows are channels. It runs along the staged planes.
+
+        The sums are then copied to their pixels, and those that fell between rows are dropped.
+        """
+        asm, format, v = self.asm, self.format, self.v
+        plane, panel = asm.args.plane_bytes, self.item.weights()
+        strip, start = self.block.scratch("strip"), piece.staged.start
+        last = advanced(start, [count - 1 for count in piece.pixels], piece.staged.steps)
+
+        def initial(v: Vectors, channel: int, _vector: int) -> Vec:
+            return v.broadcast(self.bias.at(channel, 4)) if self.starts_from_bias else v.zeros()
+
+        for columns in self.item.widths():
+            written = strip.copy()
+            for pixels in asm.range(start, last + 4, 4 * format.columns, "tiles"):
+                tile = Tile(asm, format, columns, format.vectors, initial)
+                for staged, weights in taps.each(panel):
+                    staged += pixels
+                    self.ahead.fetch(tiles.chunks_per_tap(tile, self.tiling))
+                    for step in tiles.depth_steps(tile, self.tiling, staged, 0, weights):
+                        first = weights.at(step * self.tiling.step_bytes)
+                        tile.add_group(
+                            [first + 4 * channel for channel in range(columns)],
+                            [staged.at(vector * v.width) for vector in range(format.vectors)],
+                        )
+                        staged += plane
+                target = written.copy()
+                for channel, sums in enumerate(tile.sums):
+                    for vector, total in enumerate(sums):
+                        finished = self._finished(total, 0, 4 * channel)
+                        finished.v.store(target.at(vector * v.width), finished)
+                    target += plane
+                written += 4 * format.columns
+            self._scatter(piece, columns, strip, plane)
+
+    def _scatter(self, piece: Piece, columns: int, strip: Int, plane: Int) -> None:
+        asm = self.asm
+        step = asm.integer(4 if self.pipeline.buffers else self.block.outputs[0]["channel_step"])
+        apart: list[tuple[Integer, Integer]] = [(0, 0)]
+        apart += [(plane * channel, step * channel) for channel in range(1, columns)]
+        sums = Cursor(strip, piece.staged.steps)
+        for source, target in walk(asm, piece.pixels, sums, piece.sums):
+            for source_offset, target_offset in apart:
+                value = asm.integer().low(4)
+                asm.MOV(value, source.at(source_offset))
+                asm.MOV(target.at(target_offset), value)
+
+    def _list_pixels(self, piece: Piece) -> tuple[Int, Int]:
+        first = self.block.scratch("pixels")
+        end = write_list(self.asm, first, piece.pixels, piece.staged, piece.sums)
+        tiles.close_pixel_list(self.asm, end)
+        return first, end
+
+    def _tile(self, rows: int, counts: Sequence[int], offset: Integer) -> Tile:
+        if not self.starts_from_bias:
+            return Tile(self.asm, self.format, rows, len(counts))
+        place = self.bias.at(offset)
+        bias = [self.v.load(place + vector * self.v.width) for vector in range(len(counts))]
+        return Tile(self.asm, self.format, rows, len(counts), lambda v, row, i: bias[i].copy())
+
+    def _store(self, tile: Tile, pixels: Int, counts: Sequence[int], offset: Integer) -> None:
+        for row, sums in enumerate(tile.sums):
+            target = tiles.output_of(pixels, row).at(offset)
+            for vector, (total, count) in enumerate(zip(sums, counts, strict=True)):
+                finished = self._finished(total, offset, vector * self.v.width)
+                stored = finished.v if self.pipeline.buffers else finished.v.first(count)
+                stored.store(target + vector * self.v.width, finished)
+
+    def _finished(self, total: Vec, offset: Integer, further: int) -> Vec:
+        """Scale sums, and apply the post-ops of a kernel that has no finishing pass."""
+        config, v = self.pipeline.config, self.v.of(F32)
+
+        def by_channel(values: Int) -> Vec:
+            place = values.at(offset) + further
+            return v.broadcast(place) if self.tiling.path is Path.PLANAR else v.load(place)
+
+        if config.scaled:
+            total = total if total.v.dtype == F32 else v.unary("CVTDQ2PS", total)
+            # Not fused, so that every ISA rounds integer sums alike.
+            total = total * by_channel(self.scales) + by_channel(self.bias)
+        return total if self.pipeline.buffers else config.post_ops.graph.apply(total)

@@ -1,0 +1,137 @@
+"""Toom-Cook's F(m, r), which gives m outputs of r taps from m + r - 1 multiplies.
+
+    outputs = A @ ((G @ taps) * (B @ inputs))
+
+G and the transpose of A evaluate polynomials at some points, and the transpose of B interpolates.
+The points are 0 if their number is even, then pairs of opposite sign, and then infinity.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+from jitgen.simd.vectors import Vec
+
+Matrix = list[list[Fraction]]
+
+# For each number of points, the pairs that amplify rounding least among simple fractions.
+_PAIRS = {
+    3: "1",
+    4: "1",
+    5: "3/8 5/4",
+    6: "2/3 3/2",
+    7: "1/3 3/4 2",
+    8: "1/2 1 2",
+    9: "1/4 3/4 1 5/2",
+    10: "1/2 3/4 5/4 5/2",
+    11: "1/4 1/2 1 4/3 5/2",
+    12: "3/8 3/4 1 4/3 5/2",
+}
+MOST_POINTS = max(_PAIRS)
+_GROWTH_PER_POINT = 1.5
+
+
+class Transform(NamedTuple):
+    """F(outputs, taps). F(1, 1) leaves an axis as it is."""
+
+    outputs: int = 1
+    taps: int = 1
+
+    def __str__(self) -> str:
+        return f"F({self.outputs}, {self.taps})"
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @property
+    def error_growth(self) -> float:
+        """About how many times the direct method's rounding error it has."""
+        return _GROWTH_PER_POINT ** max(0, self.points - 3)
+
+    def input_matrix(self) -> Matrix:
+        """B. A point's row is the monic polynomial whose roots are the other finite points."""
+        return _input_matrix(self.points)
+
+    def weight_matrix(self) -> Matrix:
+        """G, which also takes the interpolation's divisions."""
+        points, rows = _finite_points(self.points), _evaluation(self.points, self.taps)
+        divisors = [math.prod(p - other for other in points if other != p) for p in points]
+        return [[entry / divisor for entry in row] for row, divisor in zip(rows, [*divisors, 1])]
+
+    def output_matrix(self) -> Matrix:
+        """A."""
+        return [[*column] for column in zip(*_evaluation(self.points, self.outputs))]
+
+    def to_points(self, inputs: Sequence[Vec]) -> Iterator[Vec]:
+        """Emit `B @ inputs`. A pair's rows differ only in the sign of every second entry."""
+        rows = self.input_matrix()
+        paired = self._paired_rows
+        for index, row in enumerate(rows):
+            if index in paired:
+                last = self.points - 2
+                shared = _combination(row[last::-2], inputs[last::-2])
+                scale = row[last - 1]
+                opposed = [entry / scale for entry in row[last - 1 :: -2]]
+                other = _combination(opposed, inputs[last - 1 :: -2])
+                yield _combination([1, scale], [shared, other])
+                yield _combination([1, -scale], [shared, other])
+            elif index - 1 not in paired:
+                yield _combination(row, inputs)
+
+    def from_points(self, products: Sequence[Vec]) -> Iterator[Vec]:
+        """Emit `A @ products`. Even outputs take each pair's sum, and odd ones its difference."""
+        values = [*products]
+        for first in self._paired_rows:
+            plus, minus = products[first : first + 2]
+            values[first : first + 2] = plus + minus, plus - minus
+        for power, row in enumerate(self.output_matrix()):
+            for first in self._paired_rows:
+                row[first : first + 2] = (_ZERO, row[first]) if power % 2 else (row[first], _ZERO)
+            yield _combination(row, values)
+
+    @property
+    def _paired_rows(self) -> range:
+        """The first of each pair."""
+        return range(1 - self.points % 2, self.points - 1, 2)
+
+
+_ZERO, _ONE = Fraction(0), Fraction(1)
+
+
+def _finite_points(count: int) -> list[Fraction]:
+    pairs = [sign * Fraction(text) for text in _PAIRS.get(count, "").split() for sign in (1, -1)]
+    return pairs if count % 2 else [_ZERO, *pairs]
+
+
+def _evaluation(count: int, terms: int) -> Matrix:
+    """A row of powers for each point. At infinity, only the highest is left."""
+    rows = [[point**power for power in range(terms)] for point in _finite_points(count)]
+    return [*rows, [_ZERO] * (terms - 1) + [_ONE]]
+
+
+@cache
+def _input_matrix(count: int) -> Matrix:
+    points, rows = _finite_points(count), []
+    for own in [*points, None]:
+        row = [_ONE] + [_ZERO] * (count - 1)
+        for root in (point for point in points if point != own):
+            row = [lower - root * entry for lower, entry in zip([_ZERO, *row], row)]
+        rows.append(row)
+    return rows
+
+
+def _combination(factors: Sequence[Fraction | int], values: Sequence[Vec]) -> Vec:
+    """The sum of the products. It starts with a factor of 1, if any, which needs no multiply."""
+    terms = [(factor, value) for factor, value in zip(factors, values, strict=True) if factor]
+    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * float(factor)
+    for factor, value in rest:
+        if abs(factor) == 1:
+            total = total + value if factor == 1 else total - value
+        else:
+            total = total.copy()
+            total.add_product(value, float(factor))
+    return total

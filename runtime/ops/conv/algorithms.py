@@ -1,0 +1,113 @@
+"""Choosing between the direct method and Toom-Cook, and among Toom-Cook's transforms.
+
+A layer's transforms follow from its weights' shape. Whether a call uses them follows from the size
+of one image, so that no result depends on the batch. Costs count vector multiply-adds.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from jitgen.dtypes import F32
+from jitgen.isa import Isa
+from jitgen.kernels.conv.config import Layer, Path, ToomCook
+from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
+from jitgen.runtime.ops.conv.geometry import Dimension
+
+# Rounding error grows with the transforms, and with the square root of the products' depth.
+# These bounds on the two keep it under about 1e-5 and 2e-4 of the largest output.
+ERROR_BOUNDS = {"highest": 300, "high": 5000}
+
+_MOST_OUTPUTS, _MOST_TAPS = 8, 7  # of a transform
+_MOST_INTERLEAVED = 64  # tiles that a dilation interleaves, and so puts in one block
+_FEWEST_TILES = 4  # of an image: the rows of the shortest register tile
+_PASS_COST = 6  # of transforming one vector at one point along one axis
+_COPY_COST = 5  # of staging or finishing one vector
+_UNCACHED_ROWS = 6  # fetching weights from memory takes as long as using them for this many rows
+_CLOSE_ENOUGH = 1.04  # the fewest points within this of the best, for their smaller weights
+# Networks shrink an image as they widen it: a typical side, times the channels, for each rank.
+_SIDE_TIMES_CHANNELS = (2**17, 3584, 1024)
+
+
+def with_best_algorithm(
+    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, precision: str
+) -> Layer:
+    if layer.path is not Path.CHANNELS or layer.weights != F32:
+        return layer
+    side = max(4, _SIDE_TIMES_CHANNELS[len(dimensions) - 1] // min(layer.depth, layer.columns))
+    costs: dict[ToomCook, float] = {}
+    for transforms in product(*map(_transforms, dimensions)):
+        used = [d.spacing for d, each in zip(dimensions, transforms) if each.points > 1]
+        if not 1 <= len(used) <= 2 or math.prod(used) > _MOST_INTERLEAVED:
+            continue
+        groups = math.prod([math.prod(tap_groups(*pair)) for pair in zip(dimensions, transforms)])
+        growth = math.prod([each.error_growth for each in transforms])
+        if growth * math.sqrt(groups * layer.depth) <= ERROR_BOUNDS[precision]:
+            method = ToomCook(transforms, groups)
+            tiles = math.prod(
+                [(side + (each.outputs - 1) / 2) / each.outputs for each in transforms]
+            )
+            costs[method] = _tile_cost(layer, method, dimensions, isa) * (tiles + _UNCACHED_ROWS)
+    direct = _direct_cost(layer, isa) * math.prod(d.taps for d in dimensions)
+    direct *= side ** len(dimensions) + _UNCACHED_ROWS
+    least = min(costs.values(), default=direct) * _CLOSE_ENOUGH
+    if least >= direct:
+        return layer
+    close = [method for method, cost in costs.items() if cost <= least]
+    best = min(close, key=lambda method: (method.points * method.tap_groups, costs[method]))
+    return layer._replace(toom_cook=best)
+
+
+def suits_image(
+    layer: Layer, dimensions: Sequence[Dimension], inputs: Sequence[int], isa: Isa
+) -> bool:
+    """Whether an image fills its tiles well enough for the layer's transforms to pay."""
+    if layer.toom_cook is None:
+        return False
+    tiles, products = 1, 1
+    for dimension, transform, size in zip(dimensions, layer.toom_cook.transforms, inputs):
+        positions = -(-dimension.outputs(size) // dimension.phases)
+        covered = tile_positions(dimension, transform)
+        tiles *= -(-positions // covered) * (covered // transform.outputs)
+        products *= min(
+            positions * min(dimension.taps, size * dimension.phases), size * dimension.taps
+        )
+    cost = tiles * _tile_cost(layer, layer.toom_cook, dimensions, isa)
+    return tiles >= _FEWEST_TILES and cost < products * _direct_cost(layer, isa)
+
+
+def tap_groups(dimension: Dimension, transform: Transform) -> tuple[int, int]:
+    """How a phase's taps are grouped: (the groups of each input phase, the input phases)."""
+    input_phases = dimension.stride if transform.points > 1 else 1
+    return -(-dimension.phase_taps // (input_phases * transform.taps)), input_phases
+
+
+def tile_positions(dimension: Dimension, transform: Transform) -> int:
+    """The positions that a tile covers, together with those that interleave with it."""
+    return transform.outputs * dimension.spacing if transform.points > 1 else 1
+
+
+def _transforms(dimension: Dimension) -> Iterator[Transform]:
+    yield Transform()
+    if dimension.stride > 1 and dimension.spacing > 1:
+        return
+    taps = -(-dimension.phase_taps // dimension.stride)
+    for group in range(2, min(taps, _MOST_TAPS) + 1):
+        if -(-taps // group) < -(-taps // (group - 1)):  # else a shorter one takes as many groups
+            most = min(_MOST_OUTPUTS, MOST_POINTS + 1 - group)
+            yield from (Transform(outputs, group) for outputs in range(2, most + 1))
+
+
+def _direct_cost(layer: Layer, isa: Isa) -> int:
+    """Of one tap at one position."""
+    return layer.depth * -(-4 * layer.columns // isa.vector_bytes)
+
+
+def _tile_cost(layer: Layer, method: ToomCook, dimensions: Sequence[Dimension], isa: Isa) -> int:
+    """Of one tile in every phase."""
+    inputs, sums = (-(-4 * count // isa.vector_bytes) for count in (layer.depth, layer.columns))
+    passes = sum(each.points > 1 for each in method.transforms)
+    point = method.tap_groups * layer.depth * sums
+    point += passes * _PASS_COST * (method.tap_groups * inputs + sums)
+    copies = math.prod([each.outputs for each in method.transforms]) * _COPY_COST * (inputs + sums)
+    return math.prod([d.phases for d in dimensions]) * (method.points * point + copies)

@@ -1,0 +1,148 @@
+"""Toom-Cook convolution, forward and transposed, against PyTorch in float64."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import jitgen
+from jitgen.kernels.conv.config import ToomCook
+from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
+from jitgen.runtime.ops.conv import algorithms, core
+from tests.runtime.ops.conv import oracle
+from tests.runtime.ops.conv.oracle import assert_close, forget_plans, laid_out, normal
+
+
+@pytest.fixture
+def use_transforms(monkeypatch):
+    """A function that makes every call use these transforms, on the axes that can."""
+
+    def use(*transforms):
+        def with_these(layer, dimensions, *_):
+            chosen = tuple(
+                Transform() if d.stride > 1 and d.spacing > 1 else transform
+                for d, transform in zip(dimensions, transforms, strict=True)
+            )
+            groups = math.prod(map(math.prod, map(algorithms.tap_groups, dimensions, chosen)))
+            is_used = any(transform.points > 1 for transform in chosen)
+            return layer._replace(toom_cook=ToomCook(chosen, groups) if is_used else None)
+
+        monkeypatch.setattr(core, "with_best_path", lambda layer, *_: layer)
+        monkeypatch.setattr(core, "with_best_algorithm", with_these)
+        monkeypatch.setattr(algorithms, "suits_image", lambda layer, *_: bool(layer.toom_cook))
+        forget_plans()
+
+    yield use
+    forget_plans()
+
+
+def check_random_problem(rng, use_transforms, place):
+    rank, last = rng.integers(1, 4), rng.random() < 0.5
+    transforms = [
+        Transform(*rng.integers(2, 6 if rank == 1 else 4, 2).tolist()) for _ in range(rank)
+    ]
+    if rank == 3 or (rank == 2 and rng.random() < 0.3):
+        transforms[rng.integers(rank)] = Transform()
+    use_transforms(*transforms)
+    channels = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 136), (3, 2, 3)][rng.integers(5)]
+    if rng.random() < 0.5:
+        mode = rng.choice(["zeros", "reflect"]).item()
+        x_shape, weight_shape, options = oracle.random_forward_problem(rng, channels, rank, mode)
+        function, reference = jitgen.conv, oracle.forward
+    else:
+        x_shape, weight_shape, options = oracle.random_problem(rng, channels, rank)
+        function, reference = jitgen.conv_transpose, oracle.transposed
+    x, weight = normal(rng, *x_shape), normal(rng, *weight_shape)
+    bias = normal(rng, channels[0] * channels[2])
+    y = function(*map(place, (laid_out(x, last), weight, bias)), channels_last=last, **options)
+    assert_close(y, laid_out(reference(x, weight, bias, **options), last), 2e-5)
+
+
+@pytest.mark.parametrize("points", range(3, MOST_POINTS + 1))
+def test_the_matrices_convolve_exactly(points):
+    for taps in range(2, points):
+        transform = Transform(points + 1 - taps, taps)
+        a, g, b = (
+            np.array(matrix(), object)
+            for matrix in (transform.output_matrix, transform.weight_matrix, transform.input_matrix)
+        )
+        inputs = np.array([Fraction(1, n + 2) for n in range(points)])
+        weights = np.array([Fraction(3, n + 7) for n in range(taps)])
+        assert (a @ ((g @ weights) * (b @ inputs)) == np.correlate(inputs, weights)).all()
+
+
+def test_random_arguments(isa, guard, use_transforms, fuzz):
+    rng = np.random.default_rng([*isa.encode()])
+    for _ in range(40 if fuzz else 2):
+        check_random_problem(rng, use_transforms, guard)
+
+
+def test_blocks_of_any_size(guard, use_transforms, block_bytes, fuzz):
+    rng = np.random.default_rng(0)
+    for _ in range(300 if fuzz else 10):
+        block_bytes(int(2 ** rng.uniform(7, 16)))
+        check_random_problem(rng, use_transforms, guard)
+
+
+@pytest.mark.parametrize("isa", ["sse41", "avx512"], indirect=True)
+@pytest.mark.parametrize("size", [(40,), (9, 10)])
+def test_nan_and_infinity_reach_only_their_own_outputs(isa, guard, use_transforms, size):
+    use_transforms(*[Transform(4, 3)] * len(size))
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 2, 5, *size), normal(rng, 19, 5, *[3] * len(size))
+    x[0, 1].flat[[0, 17]], x[0, 4].flat[33], x[0, 0].flat[-1] = np.inf, np.nan, -np.inf
+    x[1, 2].flat[21], weight[:, 2] = 3e38, weight[:, 2] / 8  # only the transforms overflow
+    y = jitgen.conv(guard(x), weight, padding=1)
+    expected = oracle.forward(x, weight, padding=[(1, 1)] * len(size))
+    np.testing.assert_allclose(y[0], expected[0], atol=1e-4)
+    assert_close(y[1], expected[1], 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "kernel", "options"),
+    [
+        (32, (700,), 7, {"dilation": 3}),
+        (256, (120,), 11, {}),
+        (512, (130,), 3, {"stride": 2}),
+        (1024, (76,), 3, {}),
+        (32, (24, 30), 3, {}),
+        (256, (14, 14), 3, {}),
+        (48, (16, 16), 5, {}),
+        (32, (4, 12, 12), 3, {}),
+    ],
+)
+def test_the_chosen_transforms_are_accurate(channels, size, kernel, options):
+    rng = np.random.default_rng(0)
+    x = np.maximum(normal(rng, 1, channels, *size), 0)
+    weight = normal(rng, channels, channels, *[kernel] * len(size))
+    expected, y = oracle.forward(x, weight, **options), jitgen.conv(x, weight, **options)
+    direct = jitgen.conv(x, weight, **options, algorithm="direct")
+    assert not np.array_equal(y, direct)
+    assert_close(y, expected, 2e-5)
+    assert_close(direct, expected, 5e-6)
+    assert_close(jitgen.conv(x, weight, **options, precision="high"), expected, 4e-4)
+
+
+def test_results_do_not_depend_on_threads_blocks_or_the_batch(monkeypatch, block_bytes):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 3, 32, 30, 50), normal(rng, 32, 32, 3, 3)
+    x[1, 0, 7, 9] = np.nan
+    results = []
+    for threads, size in (1, 2**21), (3, 2**19), (2, 2**14):
+        monkeypatch.setattr("jitgen.runtime.machine.threads._requested", threads)
+        block_bytes(size)
+        results.append(jitgen.conv(x, weight, padding=1))
+    results.append(np.stack([jitgen.conv(image, weight, padding=1) for image in x]))
+    assert np.isnan(results[0]).sum() == 9 * 32
+    assert all(np.array_equal(result, results[0], equal_nan=True) for result in results)
+
+
+def test_new_lengths_generate_no_code():
+    rng = np.random.default_rng(0)
+    layer = jitgen.Conv(normal(rng, 64, 64, 3), padding=1)
+    layer(normal(rng, 1, 64, 2))
+    generated = jitgen.cache_info().generated
+    for length in range(2, 1000, 37):
+        layer(normal(rng, 1 + length % 3, 64, length))
+    assert jitgen.cache_info().generated == generated
