@@ -73,10 +73,10 @@ if TYPE_CHECKING:
     from jitgen.runtime.machine.threads import set_num_threads as set_num_threads
     from jitgen.runtime.machine.tracing import trace as trace
     from jitgen.runtime.ops.conv.api import conv as conv
-    from jitgen.runtime.ops.conv.layers import Conv as Conv
-    from jitgen.runtime.ops.conv.layers import ConvTranspose as ConvTranspose
     from jitgen.runtime.ops.conv.api import conv_backward_data as conv_backward_data
     from jitgen.runtime.ops.conv.api import conv_transpose as conv_transpose
+    from jitgen.runtime.ops.conv.layers import Conv as Conv
+    from jitgen.runtime.ops.conv.layers import ConvTranspose as ConvTranspose
     from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans
     from jitgen.runtime.ops.custom.elementwise import elementwise as elementwise
     from jitgen.runtime.ops.custom.whole import custom_kernel as custom_kernel

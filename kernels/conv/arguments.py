@@ -4,8 +4,8 @@ Along an axis, output `position * phases + phase` takes only the taps of its pha
 reads input `position * stride + shift + j * spacing`. A forward convolution has one phase. A
 transposed one has a stride of 1, and as many phases as PyTorch's stride.
 
-The arguments are a `ConvArguments`, an `Axis` for the batch and for each spatial axis, and then a
-`View` of the input, of each pre-op operand, of the result, and of each post-op operand. Steps and
+The arguments are a `ConvArguments`, an `Axis` for the batch and for each spatial axis, and then an
+`ArrayRecord` for the input, each pre-op operand, the result, and each post-op operand. Steps and
 offsets are in bytes.
 """
 
@@ -27,7 +27,7 @@ class ConvArguments(NamedTuple):
     scales: int
     panel_bytes: int  # of packed weights
     plane_bytes: int  # of one staged channel, on the planar path
-    prefetches: int  # whether the arrays are too large to be in the cache
+    prefetches: int  # 0 for a call of one block, whose arrays may well be in the cache
     transformed_weights: int  # 0 for the direct method
     transformed_section_bytes: int
     last_point_groups: int  # the tap groups whose weights at infinity are not zero
@@ -79,7 +79,7 @@ class Phase(NamedTuple):
     weights: int
 
 
-class View(NamedTuple):
+class ArrayRecord(NamedTuple):
     """An array of the input's or the result's shape."""
 
     address: int

@@ -8,7 +8,7 @@ from jitgen.asm.arguments import ArgumentType, layout, offset_of
 from jitgen.asm.assembler import Arguments, Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
-from jitgen.kernels.conv.arguments import Axis, ConvArguments, Phase, View
+from jitgen.kernels.conv.arguments import ArrayRecord, Axis, ConvArguments, Phase
 from jitgen.kernels.conv.config import ConvConfig
 from jitgen.kernels.conv.cursors import Cursor, advanced, append, divided_up
 
@@ -54,7 +54,7 @@ class Block:
     def __init__(self, asm: Assembler, config: ConvConfig, number: Int) -> None:
         self.asm = asm
         axes, inputs = config.rank + 1, 1 + len(config.pre_ops.varies)
-        kinds = [Axis] * axes + [View] * (inputs + 1 + len(config.post_ops.varies))
+        kinds = [Axis] * axes + [ArrayRecord] * (inputs + 1 + len(config.post_ops.varies))
         offsets = accumulate([layout(kind).size for kind in (ConvArguments, *kinds)])
         records = [Record(asm, kind, offset) for kind, offset in zip(kinds, offsets)]
         self.axes, views = records[:axes], records[axes:]
@@ -117,8 +117,7 @@ class Block:
         asm = self.asm
         asm.comment("along each axis, list the runs of positions that take the same taps")
         positions = asm.local(32)
-        for index, position in enumerate(self.positions):
-            asm.MOV(positions + 8 * index, position)
+        append(asm, asm.address_of(positions), self.positions)
         for index in asm.range(0, len(self.axes), name="axes"):
             address = index * layout(Axis).size + asm.argument_address + self.axes[0].offset
             axis, position = (

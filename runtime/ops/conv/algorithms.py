@@ -12,6 +12,7 @@ from jitgen.dtypes import F32
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import Layer, Path, ToomCook
 from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
+from jitgen.runtime.machine.symbols import smaller
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 # Rounding error grows with the transforms, and with the square root of the products' depth.
@@ -69,9 +70,8 @@ def suits_image(
         positions = -(-dimension.outputs(size) // dimension.phases)
         covered = tile_positions(dimension, transform)
         tiles *= -(-positions // covered) * (covered // transform.outputs)
-        products *= min(
-            positions * min(dimension.taps, size * dimension.phases), size * dimension.taps
-        )
+        taps = smaller(dimension.taps, size * dimension.phases)
+        products *= smaller(positions * taps, size * dimension.taps)
     cost = tiles * _tile_cost(layer, layer.toom_cook, dimensions, isa)
     return tiles >= _FEWEST_TILES and cost < products * _direct_cost(layer, isa)
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitgen.runtime.machine import arrays
+from jitgen.runtime.machine import cache
 from jitgen.runtime.machine.arrays import Array
+from jitgen.runtime.machine.launch import Launch
+from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.conv import checks, core, geometry, specs
 from jitgen.runtime.ops.conv.geometry import Padding, PerAxis
@@ -60,8 +63,7 @@ def conv(
         scale=scale,
         out_dtype=out_dtype,
     )
-    operands = core.operands_of(pre_ops, post_ops, residual)
-    return _run_once(spec, parameters, operands, real_array("x", x), out)
+    return _run(spec, parameters, core.arguments_of(x, out, residual, pre_ops, post_ops))
 
 
 def conv_transpose(
@@ -102,8 +104,7 @@ def conv_transpose(
         scale=scale,
         out_dtype=out_dtype,
     )
-    operands = core.operands_of(pre_ops, post_ops, residual)
-    return _run_once(spec, parameters, operands, real_array("x", x), out)
+    return _run(spec, parameters, core.arguments_of(x, out, residual, pre_ops, post_ops))
 
 
 def conv_backward_data(
@@ -162,19 +163,22 @@ def conv_backward_data(
             f"{shape}; got {gradient.shape}"
         )
     options = options._replace(output_padding=tuple([rest for _, rest in fits]))
-    return _run_once(spec._replace(options=options), parameters, core.Operands(), gradient, None)
+    return _run(spec._replace(options=options), parameters, core.arguments_of(gradient, None, None))
 
 
-def _run_once(
-    spec: ConvSpec, parameters: Parameters, operands: core.Operands, x: Array, out: Any
-) -> Array:
-    borrowed = []
+def _run(spec: ConvSpec, parameters: Parameters, arguments: tuple[Any, ...]) -> Array:
+    return _launch_for(spec).run(tuple(parameters), *arguments)  # type: ignore[no-any-return]
 
-    def packer(planner: ConvPlanner, transformed: bool) -> Array:
-        borrowed.append(arrays.take_scratch(planner.weights.nbytes(transformed=transformed)))
-        return planner.weights.pack(parameters, borrowed[0], transformed=transformed)
 
-    result = core.run(spec, operands, packer, x, out)
-    for packed in borrowed:
-        arrays.return_scratch(packed)
-    return result
+@cache.planned
+def _launch_for(spec: ConvSpec) -> Launch:
+    return Launch(partial(_plan, spec))
+
+
+def _plan(spec: ConvSpec, steps: Steps, parameters: tuple[Any, ...], *arguments: Any) -> View:
+    def packer(steps: Steps, planner: ConvPlanner, transformed: bool) -> int:
+        address = steps.scratch(planner.weights.nbytes(transformed=transformed))
+        planner.weights.pack(steps, address, *parameters, transformed=transformed)
+        return address
+
+    return core.plan(spec, packer, steps, *arguments)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from jitgen.kernels.conv.config import Path, Pipeline, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
 from jitgen.kernels.conv.transforms import Transform
-from jitgen.runtime.machine.cpu import cache_sizes
+from jitgen.runtime.machine import tuning
+from jitgen.runtime.machine.symbols import larger, smaller
 from jitgen.runtime.ops.conv import algorithms
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 _FEWEST_ROWS = 48  # positions or Toom-Cook tiles, each of which uses every weight once
 _LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would have too few rows
-_LARGEST_BLOCK_COST = 2**29
 _TILE_ROWS = 6
 _MOST_RESTAGING = 64  # how many times its own length a block's window may be
 
@@ -53,17 +53,17 @@ class BlockRule(NamedTuple):
         room = self.positions
         if threads > 1:  # a whole number of blocks for each thread, and two if they can be had
             total, together = math.prod(totals), -(-threads // sections)
-            blocks = round_up(max(total // room, -(-2 * threads // sections)), together)
-            room = max(total // blocks, self.fewest)
+            blocks = round_up(larger(total // room, -(-2 * threads // sections)), together)
+            room = larger(total // blocks, self.fewest)
         cuts: list[Cut] = []
         for index, (axis, total) in reversed([*enumerate(zip(self.axes, totals))]):
-            outer = [min(size, each.fewest) for size, each in zip(totals[:index], self.axes)]
-            wanted = max(room // math.prod(outer), axis.fewest)
-            blocks = max(1, (total + wanted // 2) // wanted)
-            positions = min(round_up(-(-total // blocks), axis.multiple), total)
+            outer = [smaller(size, each.fewest) for size, each in zip(totals[:index], self.axes)]
+            wanted = larger(room // math.prod(outer), axis.fewest)
+            blocks = larger(1, (total + wanted // 2) // wanted)
+            positions = smaller(round_up(-(-total // blocks), axis.multiple), total)
             cuts.insert(0, Cut(-(-total // positions), positions))
             staged = axis.windows * axis.window(positions)
-            room //= max(positions, staged // (2 * axis.dimension.stride))
+            room //= larger(positions, staged // (2 * axis.dimension.stride))
         return cuts
 
 
@@ -72,7 +72,7 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> BlockRul
     size = ENTRY_BYTES + _position_bytes(pipeline, dimensions)
     cost = math.prod(d.taps for d in dimensions) * tiling.depth * tiling.section
     # Neighbouring spread blocks repeat each other's products, so they are larger.
-    fitting = min(cache_bytes() * (1 + spreads) // size, _LARGEST_BLOCK_COST // cost)
+    fitting = min(cache_bytes() * (1 + spreads) // size, tuning.SLICE_COST // 4 // cost)
     fewest = max(1, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
     positions = max(fitting, fewest)
     side, axes = int(positions ** (1 / len(dimensions))), [AxisRule(Dimension())]
@@ -112,7 +112,7 @@ def toom_cook_rule(pipeline: Pipeline, direct: BlockRule) -> BlockRule:
 
 def cache_bytes() -> int:
     """What a block may take of L2, beside the weights."""
-    return cache_sizes().l2 // 2
+    return tuning.cache_sizes().l2 // 2
 
 
 def _position_bytes(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> int:

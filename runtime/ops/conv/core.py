@@ -1,127 +1,95 @@
-"""The stateless core: a checked spec, packed weights and an input in; the result out."""
+"""The planner of a call: it checks shapes, finds the kernel, and places the arrays."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jitgen.dtypes import BF16, F16, F32, S8, S32, U8, DType
-from jitgen.kernels.conv.arguments import COUNTER_BYTES, View
-from jitgen.kernels.conv.config import ConvConfig, Layer
+from jitgen.kernels.conv.config import ConvConfig, Layer, Path
 from jitgen.kernels.conv.fusion import Fusion, with_residual
-from jitgen.runtime.machine import arrays, cache, dispatch, threads
+from jitgen.runtime.machine import cache, dispatch
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
-from jitgen.runtime.ops import post_ops
+from jitgen.runtime.machine.steps import Steps, View, c_strides
+from jitgen.runtime.machine.symbols import larger
+from jitgen.runtime.ops.axes import Shape, overlap, strides_over
 from jitgen.runtime.ops.checks import real_array, writable
-from jitgen.runtime.ops.conv import checks, planning
+from jitgen.runtime.ops.conv import checks
 from jitgen.runtime.ops.conv.algorithms import with_best_algorithm
 from jitgen.runtime.ops.conv.geometry import Dimension
 from jitgen.runtime.ops.conv.paths import with_best_path
-from jitgen.runtime.ops.conv.planning import ConvPlan, ConvPlanner
+from jitgen.runtime.ops.conv.planning import ConvPlanner
 from jitgen.runtime.ops.conv.specs import ConvSpec
 from jitgen.runtime.ops.post_ops import Binary, PostOp
 
 _LARGEST_RESULT = 2**56  # elements
 
-
-class Operands(NamedTuple):
-    """Of the binary pre-ops and post-ops."""
-
-    before: Sequence[Array] = ()
-    after: Sequence[Array] = ()
-    residual: Array | None = None
+# From a planner, and whether the call uses Toom-Cook: the address of the packed parameters.
+Packer = Callable[[Steps, ConvPlanner, bool], int]
 
 
-def operands_of(
-    pre_ops: Sequence[PostOp], post_ops: Sequence[PostOp], residual: ArrayLike | None
-) -> Operands:
-    before, after = (
-        [np.asarray(op.operand, np.float32) for op in ops if isinstance(op, Binary)]
-        for ops in (pre_ops, post_ops)
-    )
-    added = None if residual is None else np.asarray(real_array("residual", residual), np.float32)
-    return Operands(before, after, added)
+def arguments_of(
+    x: ArrayLike,
+    out: Array | None,
+    residual: ArrayLike | None,
+    pre_ops: Sequence[PostOp] = (),
+    post_ops: Sequence[PostOp] = (),
+) -> tuple[Any, ...]:
+    """What a launch passes to `plan`."""
+    if residual is not None:
+        residual = np.asarray(real_array("residual", residual), np.float32)
+    out = None if out is None else writable(out)
+    return real_array("x", x), out, residual, _operands_of(pre_ops), _operands_of(post_ops)
 
 
-# From a planner, and whether the call uses Toom-Cook: the buffer of packed parameters.
-Packer = Callable[[ConvPlanner, bool], Array]
+def _operands_of(ops: Sequence[PostOp]) -> tuple[Array, ...]:
+    if not ops:
+        return ()
+    return tuple([np.asarray(op.operand, np.float32) for op in ops if isinstance(op, Binary)])
 
 
-def run(spec: ConvSpec, operands: Operands, packer: Packer, x: Array, out: Any) -> Array:
+def plan(
+    spec: ConvSpec,
+    packer: Packer,
+    steps: Steps,
+    x: View,
+    out: View | None,
+    residual: View | None,
+    before: Sequence[View],
+    after: Sequence[View],
+) -> View:
     """`packer` is called once everything has been checked."""
-    rank = len(spec.weight_shape) - 2
-    inputs, shape = _shapes(spec, x.shape)
+    shape = result_shape(spec, x.shape)
     if out is None and spec.post_ops.accumulates:
         raise ValueError("post_ops has an Accumulate, which adds to out; pass out=")
-    out_dtype = None if out is None else writable(out).dtype
-    if out is not None and out.shape != shape:
-        raise ValueError(f"out must have shape {shape}; got {out.shape}")
-    if (residual := operands.residual) is not None:
-        if residual.shape != shape:
-            raise ValueError(f"residual must have shape {shape}; got {residual.shape}")
-        spec = spec._replace(post_ops=with_residual(spec.post_ops))
-        operands = operands._replace(after=[residual, *operands.after])
-    source, source_last = _in_either_layout(x, rank, spec.channels_last)
-    result_last = _is_last(shape, rank, spec.channels_last)
-    before, varies_before = _operands(spec, "pre_ops", operands.before, x.shape, source_last)
-    after, varies_after = _operands(spec, "post_ops", operands.after, shape, result_last)
-    planner = planner_for(
-        spec,
-        x.dtype,
-        out_dtype,
-        source_last,
-        result_last,
-        varies_before,
-        varies_after,
-        dispatch.target(),
-    )
-    if source.dtype != NUMPY_TYPES[planner.config.source]:
-        source = source.astype(NUMPY_TYPES[planner.config.source])
+    for name, given in ("out", out), ("residual", residual):
+        if given is not None and given.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}; got {given.shape}")
+    if residual is not None:
+        spec, after = spec._replace(post_ops=with_residual(spec.post_ops)), (residual, *after)
+    source, source_last = readable(steps, spec, x, NUMPY_TYPES[_operand_types(spec, x.dtype)[0]])
+    result_last = _is_last(spec, shape)
+    before, varies_before = _operands(steps, spec, "pre_ops", before, x.shape, source_last)
+    after, varies_after = _operands(steps, spec, "post_ops", after, shape, result_last)
+    layouts = source_last, result_last, varies_before, varies_after
+    planner = planner_for(spec, x.dtype, out and out.dtype, *layouts, dispatch.target())
 
-    in_place = out is not None and out.flags.c_contiguous and out.dtype.isnative
-    if in_place:
-        read = source, *before, *(operand for operand in after if operand is not out)
-        in_place = not any(np.may_share_memory(out, array) for array in read)
-    result: Array = (
-        out if in_place else arrays.aligned_empty(shape, NUMPY_TYPES[planner.config.result])
-    )
-    if not in_place and spec.post_ops.accumulates:
-        result[...] = out
+    dtype = NUMPY_TYPES[planner.config.result]
+    if out is not None and _can_write(steps, out, dtype, [source, *before], after):
+        result = out
+    elif out is not None and spec.post_ops.accumulates:
+        result = steps.converted(out, dtype)
+    else:
+        result = steps.aligned_empty(shape, dtype)
     if result.size:
-        weights = planner.weights.addresses(
-            arrays.address(packer(planner, planner.transforms(inputs)))
-        )
-        views = [
-            _view(spec, source, source.strides),
-            *[_view(spec, each, post_ops.broadcast_strides(each, x.shape)) for each in before],
-            _view(spec, result, result.strides),
-            *[_view(spec, each, post_ops.broadcast_strides(each, shape)) for each in after],
-        ]
-        _execute(planner, planner.plan(inputs, views, weights, threads.usable()))
-    if out is None:
-        return result
-    if not in_place:
-        out[...] = result
-    return out  # type: ignore[no-any-return]
-
-
-def _execute(planner: ConvPlanner, plan: ConvPlan) -> None:
-    function, members = planner.function, plan.threads
-    scratch = arrays.take_scratch(members * (COUNTER_BYTES + plan.scratch_bytes))
-    counters, records = arrays.address(scratch), np.array(plan.records, np.int64).tobytes()
-    own = range(counters + members * COUNTER_BYTES, 2**63, plan.scratch_bytes)
-    together = members * max(1, plan.items * planning.SLICE_COST // plan.cost)
-    for first in range(0, plan.items, together):
-        scratch[: members * COUNTER_BYTES] = 0
-        shared = members, first, min(together, plan.items - first), counters
-        tasks = [
-            function.pack(member, *shared, own[member], *plan.arguments[6:]) + records
-            for member in range(members)
-        ]
-        threads.run(function, tasks)
-    arrays.return_scratch(scratch)
+        dense = result._replace(strides=c_strides(shape, dtype.itemsize))
+        views = [by_pixel(spec, view) for view in (source, *before, dense, *after)]
+        planner.run(steps, views, packer(steps, planner, planner.transforms(views[0].shape[1:-1])))
+    if out is not None and result is not out:
+        steps.after(np.copyto, out, result)
+    return out or result
 
 
 @cache.planned
@@ -137,10 +105,12 @@ def planner_for(
 ) -> ConvPlanner:
     """The `varies` are those of `Fusion`, for the pre-ops' and the post-ops' operands."""
     dimensions = spec.dimensions
-    source, weights = _operand_types(x_dtype, spec.weight_dtype, bool(spec.pre_ops))
+    source, weights = _operand_types(spec, x_dtype)
     depth, columns = (channels // spec.groups for channels in spec.channels)
     layer = Layer(spec.groups, depth, columns, weights, source == S8)
     layer = with_best_path(layer, dimensions, target.isa)
+    if spec.channels[0] == 1 and layer.path is not Path.PLANAR and not varies_before:
+        source_last = True  # one channel needs no transposing
     if spec.algorithm == "auto":
         layer = with_best_algorithm(layer, dimensions, target.isa, spec.precision)
     needs_floats = spec.biased or spec.scaled or bool(spec.post_ops)
@@ -166,8 +136,7 @@ def planner_for(
     return ConvPlanner(config, dimensions, target)
 
 
-def _shapes(spec: ConvSpec, x_shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The batch followed by the input's size, and the result's shape."""
+def result_shape(spec: ConvSpec, x_shape: Shape) -> Shape:
     dimensions, (inputs, channels) = spec.dimensions, spec.channels
     rank = len(dimensions)
     if len(x_shape) not in (rank + 1, rank + 2):
@@ -198,17 +167,17 @@ def _shapes(spec: ConvSpec, x_shape: tuple[int, ...]) -> tuple[tuple[int, ...], 
                 f"input's size; got padding {spec.options.padding} for x of shape {x_shape}"
             )
     shape = (*batch, *outputs, channels) if spec.channels_last else (*batch, channels, *outputs)
-    if math.prod(outputs) * channels * max((1, *batch)) > _LARGEST_RESULT:
+    if math.prod(outputs) * channels * larger(1, math.prod(batch)) > _LARGEST_RESULT:
         raise ValueError(
             f"stride, padding and dilation give a result of shape {shape}, which is too large"
         )
-    return (math.prod(batch), *size), shape
+    return shape
 
 
-def _operand_types(x: np.dtype[Any], weight: np.dtype[Any], pre_ops: bool) -> tuple[DType, DType]:
+def _operand_types(spec: ConvSpec, x: np.dtype[Any]) -> tuple[DType, DType]:
     """The types that the kernel reads. Whatever has no path of its own becomes float32."""
-    source, weights = checks.kernel_type(x), checks.kernel_type(weight)
-    if source in (U8, S8) and weights == S8 and not pre_ops:
+    source, weights = checks.kernel_type(x), checks.kernel_type(spec.weight_dtype)
+    if source in (U8, S8) and weights == S8 and not spec.pre_ops:
         return source, S8
     return source if source in (BF16, F16) else F32, weights if weights in (BF16, F16) else F32
 
@@ -232,42 +201,61 @@ def _check_sums_fit(layer: Layer, dimensions: Sequence[Dimension]) -> None:
         )
 
 
-def _in_either_layout(x: Array, rank: int, channels_last: bool) -> tuple[Array, bool]:
-    """The input, contiguous in some layout, and whether its channels are last in memory."""
-    if not x.flags.c_contiguous:
-        axes = (-1, -rank - 1) if channels_last else (-rank - 1, -1)
-        if np.moveaxis(x, *axes).flags.c_contiguous:
-            return x, not channels_last
-        x = np.ascontiguousarray(x)
-    return x, _is_last(x.shape, rank, channels_last)
+def by_pixel(spec: ConvSpec, view: View) -> View:
+    """The view as `(N, *size, C)`."""
+    if view.ndim == spec.rank + 1:
+        view = View(view.address, (1, *view.shape), (0, *view.strides), view.dtype)
+    return view if spec.channels_last else view.transposed([0, *range(2, view.ndim), 1])
 
 
-def _is_last(shape: tuple[int, ...], rank: int, channels_last: bool) -> bool:
+def readable(steps: Steps, spec: ConvSpec, x: View, dtype: np.dtype[Any]) -> tuple[View, bool]:
+    """The array or a copy, and whether it is contiguous along the channels or the last axis."""
+    last = _is_last(spec, x.shape)
+    for layout in (last, not last) if x.dtype == dtype else ():
+        axis = _inner_axis(spec, layout)
+        if x.strides[axis] == dtype.itemsize or (layout == last and x.shape[axis] == 1):
+            return x, layout
+    return steps.converted(x, dtype), last
+
+
+def _is_last(spec: ConvSpec, shape: Shape) -> bool:
     """With one pixel the two layouts are the same, and adjacent channels need no transposing."""
-    return channels_last or math.prod(shape[-rank:]) == 1
+    return spec.channels_last or math.prod(shape[-spec.rank :]) == 1
+
+
+def _inner_axis(spec: ConvSpec, last: bool) -> int:
+    """The one that is innermost in memory, if the channels are `last` there or not."""
+    return -1 if last == spec.channels_last else -2 if spec.channels_last else -spec.rank - 1
 
 
 def _operands(
-    spec: ConvSpec, name: str, operands: Sequence[Array], shape: tuple[int, ...], last: bool
-) -> tuple[list[Array], tuple[bool, ...]]:
-    """Operands that are contiguous or repeat along the innermost axis, and which of the two."""
-    rank, result, varies = len(spec.weight_shape) - 2, [], []
-    axis = -1 if last == spec.channels_last else -2 if spec.channels_last else -rank - 1
+    steps: Steps, spec: ConvSpec, name: str, operands: Sequence[View], shape: Shape, last: bool
+) -> tuple[list[View], tuple[bool, ...]]:
+    """Operands broadcast to a shape, and whether each varies along the innermost axis."""
+    axis, result = _inner_axis(spec, last), []
     for operand in operands:
-        try:
-            step = np.broadcast_to(operand, shape).strides[axis] * (shape[axis] > 1)
-        except ValueError:
+        if (strides := strides_over(shape, operand.shape, operand.strides)) is None:
             raise ValueError(
                 f"{name} has a Binary operand of shape {operand.shape}, which does not broadcast "
                 f"to shape {shape}"
-            ) from None
-        if step not in (0, 4):
-            operand = np.moveaxis(np.ascontiguousarray(np.moveaxis(operand, axis, -1)), -1, axis)
-        result.append(operand)
-        varies.append(step != 0)
-    return result, tuple(varies)
+            )
+        if strides[axis] not in (0, operand.dtype.itemsize):
+            order = [*range(operand.ndim)]
+            order[axis], order[-1] = order[-1], order[axis]
+            swapped = operand.transposed(order)
+            swapped = swapped._replace(array=steps.before(np.swapaxes, operand, axis, -1))
+            operand = steps.converted(swapped, operand.dtype).transposed(order)
+            strides = strides_over(shape, operand.shape, operand.strides) or ()
+        result.append(View(operand.address, shape, strides, operand.dtype))
+    return result, tuple([view.strides[axis] != 0 for view in result])
 
 
-def _view(spec: ConvSpec, array: Array, steps: Sequence[int]) -> View:
-    along = [0] * (len(spec.weight_shape) - len(steps)) + [*steps]  # the batch may be left out
-    return View(arrays.address(array), along.pop(-1 if spec.channels_last else 1), *along)
+def _can_write(
+    steps: Steps, out: View, dtype: np.dtype[Any], read: Sequence[View], after: Sequence[View]
+) -> bool:
+    """A post-op's operand may be `out` itself, as each element is read before it is written."""
+    if not steps.is_writable(out) or out.dtype != dtype or not out.is_dense:
+        return False
+    own = out.address, strides_over(out.shape, out.shape, out.strides)
+    others = [*read, *(view for view in after if (view.address, view.strides) != own)]
+    return not any(overlap(out, view) for view in others)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,29 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.checks import real_array
+from jitgen.runtime.machine.launch import Launch
+from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.ops.conv import core, geometry, specs
 from jitgen.runtime.ops.conv.geometry import Padding, PerAxis
 from jitgen.runtime.ops.conv.planning import ConvPlanner
+from jitgen.runtime.ops.conv.weights import Parameters
 from jitgen.runtime.ops.post_ops import PostOp
 
 _STATE_VERSION = 1
+
+
+class PackedParameters:
+    """A `core.Packer` that packs once for each layout that it is asked for."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
+        self._packed: dict[Hashable, Array] = {}
+
+    def __call__(self, steps: Steps, planner: ConvPlanner, _transformed: bool) -> int:
+        key = planner.config.layer, planner.pipeline.packing
+        if (packed := self._packed.get(key)) is None:  # threads that race each pack the same bytes
+            packed = self._packed.setdefault(key, planner.weights.packed(self.parameters))
+        return arrays.address(steps.keep(packed))
 
 
 class _Layer:
@@ -35,22 +52,14 @@ class _Layer:
         )
         self._parameters = parameters._replace(weight=np.array(weight, order="C"))
         self._pre_ops, self._post_ops = tuple(pre_ops), tuple(post_ops)
-        self._packed: dict[Hashable, Array] = {}
+        self._launch = Launch(partial(core.plan, self._spec, PackedParameters(self._parameters)))
 
     def __call__(
         self, x: ArrayLike, out: Array | None = None, *, residual: ArrayLike | None = None
     ) -> Array:
         """`residual` has the result's shape, and is added before the post-ops."""
-        operands = core.operands_of(self._pre_ops, self._post_ops, residual)
-        return core.run(self._spec, operands, self._packer, real_array("x", x), out)
-
-    def _packer(self, planner: ConvPlanner, _transformed: bool) -> Array:
-        key = planner.config.layer, planner.pipeline.packing
-        packed = self._packed.get(key)
-        if packed is None:  # threads that race here each pack the same bytes
-            buffer = arrays.aligned_empty(planner.weights.nbytes(), np.uint8)
-            packed = self._packed.setdefault(key, planner.weights.pack(self._parameters, buffer))
-        return packed
+        arguments = core.arguments_of(x, out, residual, self._pre_ops, self._post_ops)
+        return self._launch.run(*arguments)  # type: ignore[no-any-return]
 
     def _geometry(self) -> dict[str, Any]:
         spec = self._spec

@@ -12,7 +12,7 @@ import numpy as np
 
 from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.kernels.conv import convolution, prefetching, staging, toom_cook
-from jitgen.kernels.conv.arguments import Axis, ConvArguments, Phase, View
+from jitgen.kernels.conv.arguments import COUNTER_BYTES, ArrayRecord, Axis, Phase
 from jitgen.kernels.conv.blocks import Segment
 from jitgen.kernels.conv.config import ConvConfig, Path, pipeline_for, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
@@ -20,27 +20,25 @@ from jitgen.kernels.conv.finishing import STRIP_PIXELS
 from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.tile import CACHE_LINE
-from jitgen.runtime.machine import arrays, cache
+from jitgen.runtime.machine import arrays, cache, threads, tuning
 from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.sharing import slices
+from jitgen.runtime.machine.steps import Steps, View
+from jitgen.runtime.machine.symbols import larger, smaller
 from jitgen.runtime.ops.conv import algorithms, blocking
 from jitgen.runtime.ops.conv.blocking import AxisRule, BlockRule, Cut
 from jitgen.runtime.ops.conv.geometry import Dimension
-from jitgen.runtime.ops.conv.weights import Addresses, WeightLayout
+from jitgen.runtime.ops.conv.weights import WeightLayout
 
-THREAD_COST = 2**18
-SLICE_COST = 2**31
 _ELEMENT_COST = 8  # of one instruction on one element, outside the tiles
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 _ENOUGH_PIXELS = 24  # of a border piece, for its tiles to be nearly full
 
 
-class ConvPlan(NamedTuple):
-    arguments: ConvArguments  # but for those that differ between threads and between slices
-    records: list[int]  # which follow them
+class _Description(NamedTuple):
+    arguments: list[int]  # from `ConvArguments.weights` on, and then the records
     scratch_bytes: int  # for each thread
-    threads: int
     items: int
-    cost: int
 
 
 class _Tables(NamedTuple):
@@ -72,37 +70,52 @@ class ConvPlanner:
         self._kept: list[arrays.Array] = []
         self._tables = [*map(self._tabulate, self._direct_rule.axes, transforms, tap_steps)]
 
-    def transforms(self, inputs: Sequence[int]) -> bool:
-        """Whether a call on this batch and size uses Toom-Cook."""
-        layer = self.config.layer
-        return algorithms.suits_image(layer, self.dimensions, inputs[1:], self.target.isa)
+    def transforms(self, size: Sequence[int]) -> bool:
+        """Whether a call on images of this size uses Toom-Cook."""
+        return algorithms.suits_image(self.config.layer, self.dimensions, size, self.target.isa)
 
-    def plan(
-        self, inputs: Sequence[int], views: Sequence[View], weights: Addresses, threads: int
-    ) -> ConvPlan:
-        """`inputs` is the batch, which is not empty, and then the input's size.
+    def run(self, steps: Steps, views: Sequence[View], weights: int) -> None:
+        """Add a call's steps. `weights` is the address of what `self.weights` has packed.
 
-        `views` are the input's, its operands', the result's and its operands'. The input and the
-        result are contiguous along the channels or the last axis, as the config says.
+        `views` are the input's, its operands', the result's and its operands', each as
+        `(N, *size, C)`, and not empty. The input and the result are contiguous along the channels
+        or the last spatial axis, as the config says, and the operands as its `Fusion`s say.
         """
+        steps.keep(self)
+        cost = self._cost(views[0].shape[:-1], self._result(views).shape[:-1])
+        members = tuning.threads_worth(cost, threads.usable())
+        arguments, own_bytes, items = self._describe(views, weights, members)
+        members = int(smaller(members, items))
+        counters = steps.scratch(members * (COUNTER_BYTES + own_bytes))
+        scratch = [counters + members * COUNTER_BYTES + n * own_bytes for n in range(members)]
+        cost = (cost + items * own_bytes) // members
+        together = larger(members, items // (cost // tuning.SLICE_COST + 1))
+        for first, stop in slices(items, together) if cost > tuning.SLICE_COST else [(0, items)]:
+            steps.clear(counters, members * COUNTER_BYTES)
+            shared = members, first, stop - first, counters
+            tasks = [(member, *shared, own, *arguments) for member, own in enumerate(scratch)]
+            steps.run(self.function, tasks, smaller(cost, tuning.SLICE_COST))
+
+    def _result(self, views: Sequence[View]) -> View:
+        return views[1 + len(self.config.pre_ops.varies)]
+
+    def _describe(self, views: Sequence[View], weights: int, members: int) -> _Description:
         pipeline, tiling = self.pipeline, self.pipeline.tiling
-        transforms = self.transforms(inputs)
+        inputs, outputs = views[0].shape[:-1], self._result(views).shape[:-1]
+        transforms, sections = self.transforms(inputs[1:]), tiling.groups * tiling.sections
         rule = self._toom_cook_rule if transforms else self._direct_rule
-        outputs = [axis.dimension.outputs(size) for axis, size in zip(rule.axes, inputs)]
-        cost, sections = self._cost(inputs, outputs), tiling.groups * tiling.sections
-        threads = max(1, min(threads, cost // THREAD_COST))
-        cuts = rule.cut(outputs, threads, sections)
+        cuts = rule.cut(outputs, members, sections)
         windows = [axis.window(cut.positions) for axis, cut in zip(rule.axes, cuts)]
         staged = [axis.windows * window for axis, window in zip(rule.axes, windows)]
         buffered = [axis.dimension.phases * cut.positions for axis, cut in zip(rule.axes, cuts)]
         if not transforms:
-            buffered = [*map(min, buffered, outputs)]
-        staged_bytes, staged_steps = _box(staged, pipeline.staged_pitch)
+            buffered = [*map(smaller, buffered, outputs)]
+        _, staged_steps = _box(staged, pipeline.staged_pitch)
         buffer_bytes, sums_steps = _box(buffered, tiling.buffer_pitch)
         if not pipeline.reads_scratch:
-            staged_steps = [*views[0][2:]]
+            staged_steps = [*views[0].strides]
         if not pipeline.buffers:
-            sums_steps = [*views[1 + len(self.config.pre_ops.varies)][2:]]
+            sums_steps = [*self._result(views).strides]
 
         positions = math.prod([cut.positions for cut in cuts])
         *sizes, offsets = self._scratch(rule, positions, staged, buffer_bytes, transforms)
@@ -124,33 +137,24 @@ class ConvPlanner:
                 size + d.after * has_mode,
                 *self._tables[index],
             )
-            segments = min(buffered[index], d.phases * (2 * d.phase_taps + 1)) + 1
+            segments = smaller(buffered[index], d.phases * (2 * d.phase_taps + 1)) + 1
             end += segments * layout(Segment).size
-        records += [field for view in views for field in view]
-        items = sections * math.prod([cut.blocks for cut in cuts])
+        for view in views:
+            records += ArrayRecord(view.address, view.strides[-1], *view.strides[:-1])
+        blocks, places = math.prod([cut.blocks for cut in cuts]), self.weights.addresses(weights)
         plane_bytes, *point_steps = sizes
-        arguments = ConvArguments(
-            *[0] * 6,
-            weights.packed,
-            weights.bias,
-            weights.scales,
-            self.weights.panel_bytes,
-            plane_bytes,
-            min(1, items // sections - 1),
-            weights.transformed if transforms else 0,
-            self.weights.transformed_section_bytes,
-            self.weights.last_point_groups,
-            *point_steps,
-            *offsets,
-        )
-        cost += items * staged_bytes
-        return ConvPlan(
-            arguments, records, round_up(end, 2 * CACHE_LINE), min(threads, items), items, cost
-        )
+        arguments = [
+            *(places.packed, places.bias, places.scales, self.weights.panel_bytes, plane_bytes),
+            blocks - 1,
+            places.transformed if transforms else 0,
+            *(self.weights.transformed_section_bytes, self.weights.last_point_groups),
+            *(*point_steps, *offsets, *records),
+        ]
+        return _Description(arguments, round_up(end, COUNTER_BYTES), sections * blocks)
 
     def _tabulate(self, axis: AxisRule, transform: Transform, tap_step: int) -> _Tables:
         d, is_sparse = axis.dimension, axis.windows > 1
-        origin, phases = d.shift(0) if self.pipeline.reads_scratch else 0, []
+        origin, phases = d.shift(0) if self.pipeline.reads_scratch else 0, list[int]()
         for taps in d.taps_by_phase():
             shift = d.shift(taps.start)
             in_own_window = is_sparse and self.pipeline.reads_scratch
@@ -172,7 +176,7 @@ class ConvPlanner:
         groups, depth, columns = config.layer[:3]
         products = depth * (3 if tiling.path is Path.PLANAR else 1)
         for d, size in zip(self.dimensions, inputs[1:]):
-            products *= min(d.phase_taps, 2 * size + self._sweep_positions(d))
+            products *= smaller(d.phase_taps, 2 * size + self._sweep_positions(d))
         if tiling.path is Path.CHANNELS:
             columns = round_up(columns, tiling.format.lanes)
         written = columns * (products + _ELEMENT_COST * (4 + config.post_ops.graph.cost))
@@ -214,10 +218,10 @@ class ConvPlanner:
         runs = runs if config.padding_mode == "zeros" else staged_pixels
         taps = math.prod([d.phase_taps for d in self.dimensions])
         if tiling.path is Path.SPREAD:
-            positions = max(positions, staged_pixels)
+            positions = larger(positions, staged_pixels)
         elif tiling.path is Path.PLANAR:
             plane = _odd_lines(staged_bytes + 4 * (_OVERRUN + tiling.format.columns))
-            staged_bytes, strip = tiling.depth * plane, max(strip, tiling.section * plane)
+            staged_bytes, strip = tiling.depth * plane, larger(strip, tiling.section * plane)
         elif transforms and (method := config.layer.toom_cook):
             tiles = positions // math.prod([each.outputs for each in method.transforms])
             point_inputs = _odd_lines((tiles + MAX_TILE_ROWS) * pipeline.transformed_pitch)
@@ -234,7 +238,7 @@ class ConvPlanner:
             points * point_inputs,
             points * point_products,
             strip,
-            max((positions + MAX_TILE_ROWS) * ENTRY_BYTES, runs * run_bytes),
+            larger((positions + MAX_TILE_ROWS) * ENTRY_BYTES, runs * run_bytes),
             taps * ENTRY_BYTES,
             prefetching.LIST_BYTES,
         ]

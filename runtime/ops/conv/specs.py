@@ -131,4 +131,4 @@ def _by_channel(name: str, value: ArrayLike | None, channels: int) -> Array | No
             f"{name} must have shape ({channels},), a value for each output channel; "
             f"got {values.shape}"
         )
-    return values.astype(np.float32)
+    return values.astype(np.float32, order="C")

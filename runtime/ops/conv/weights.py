@@ -2,29 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
-from itertools import pairwise
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from jitgen.dtypes import S32
 from jitgen.kernels.conv import packing, toom_cook
-from jitgen.kernels.conv.config import Path, Pipeline, round_up
+from jitgen.kernels.conv.config import ConvConfig, Path, Pipeline, round_up
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.tile import CACHE_LINE
-from jitgen.runtime.machine import arrays, cache, threads
+from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.launch import run_once
 from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine.sharing import share_out
+from jitgen.runtime.machine.steps import Steps, View, c_strides
 from jitgen.runtime.ops.conv import algorithms
 from jitgen.runtime.ops.conv.geometry import Dimension
 
-_SHARED_BYTES = 2**17  # the least that is worth a thread
+_BYTE_COST = 4
 
 
 class Parameters(NamedTuple):
     weight: Array  # in PyTorch's layout
-    bias: Array | None = None  # for each output channel
+    bias: Array | None = None  # contiguous float32, for each output channel
     scales: Array | None = None
 
 
@@ -69,50 +72,70 @@ class WeightLayout:
         packed = start + 2 * self._vector_bytes
         return Addresses(start, start + self._vector_bytes, packed, packed + self._packed_bytes)
 
-    def pack(self, parameters: Parameters, buffer: Array, *, transformed: bool = True) -> Array:
-        """Fill a buffer of `nbytes` that starts on a cache line, and give it back."""
-        vectors = buffer[: 2 * self._vector_bytes].view(np.float32).reshape(2, -1)
-        vectors[0], vectors[1] = 0, 1
-        for vector, values in zip(vectors, parameters[1:], strict=True):
-            if values is not None:
-                vector[: self._channels] = values
-        weight, tiling = self._arranged(parameters.weight), self._pipeline.packing
-        _, _, packed, after = self.addresses(arrays.address(buffer))
-        function = cache.load(packing.generate, tiling, self._target)
-        arguments = arrays.address(weight), packed, weight.shape[3], *weight.strides
-        self._run(function, arguments, self._packed_bytes)
-        if transformed and self.transformed_section_bytes:
-            function = cache.load(packing.generate_transform, tiling, self._target)
-            table, size = self._combinations, toom_cook.panel_bytes(self._pipeline)
-            sizes = self.panel_bytes, size, self.transformed_section_bytes
-            bounds = arrays.address(table), arrays.address(table) + table.nbytes
-            self._run(function, (packed, after, *sizes, *bounds), self.nbytes())
+    def packed(self, parameters: Parameters) -> Array:
+        """A new buffer that holds them."""
+        buffer = arrays.aligned_empty(self.nbytes(), np.uint8)
+        run_once(self.pack, arrays.address(buffer), *parameters)
         return buffer
 
-    def _run(self, function: Function, arguments: Sequence[int], nbytes: int) -> None:
-        tiling = self._pipeline.packing
-        panels = tiling.groups * tiling.panels
-        parts = max(1, min(threads.usable(), panels, nbytes // _SHARED_BYTES))
-        bounds = pairwise(panels * part // parts for part in range(parts + 1))
-        threads.run(function, [function.pack(first, stop, *arguments) for first, stop in bounds])
+    def pack(
+        self,
+        steps: Steps,
+        address: int,
+        weight: View,
+        bias: View | None,
+        scales: View | None,
+        *,
+        transformed: bool = True,
+    ) -> None:
+        """Fill `nbytes` at an address that starts a cache line."""
+        places, tiling = self.addresses(address), self._pipeline.packing
+        steps.clear(address, 2 * self._vector_bytes)
+        if bias is not None:
+            steps.copy(places.bias, bias.address, 4 * self._channels)
+        if scales is not None or not self._pipeline.config.layer.weights.is_float:
+            given = scales.address if scales else arrays.address(steps.keep(self._ones))
+            steps.copy(places.scales, given, 4 * self._channels)
+        source, taps, *strides = self._arranged(steps, weight)
+        function = cache.load(packing.generate, tiling, self._target)
+        self._run(steps, function, (source, places.packed, taps, *strides), self._packed_bytes)
+        if transformed and self.transformed_section_bytes:
+            function = cache.load(packing.generate_transform, tiling, self._target)
+            table, size = steps.keep(self._combinations), toom_cook.panel_bytes(self._pipeline)
+            sizes = self.panel_bytes, size, self.transformed_section_bytes
+            bounds = arrays.address(table), arrays.address(table) + table.nbytes
+            self._run(steps, function, (*places[2:], *sizes, *bounds), self.nbytes())
 
-    def _arranged(self, weight: Array) -> Array:
-        """`[group][column][depth][tap]`, in the packed type and with any strides."""
+    def _run(self, steps: Steps, function: Function, arguments: Sequence[int], size: int) -> None:
+        panels = self._pipeline.packing.groups * self._pipeline.packing.panels
+        share_out(
+            steps, function, panels, lambda *span: (*span, *arguments), _BYTE_COST * size, size // 4
+        )
+
+    def _arranged(self, steps: Steps, weight: View) -> tuple[int, ...]:
+        """The weights' address and taps, and their steps by group, column, depth and tap."""
         config, _, tiling = self._pipeline
         groups, depth, columns = config.layer[:3]
-        if tiling.path is Path.CHANNELS:
-            weight = np.asarray(weight, NUMPY_TYPES[config.layer.weights])
-        elif tiling.packed.is_float:
-            weight = np.asarray(weight, np.float32)
-        else:  # 16 bits, with zeros above them
-            weight = weight.astype(np.int32) & 0xFFFF
-        if config.transposed:
-            weight = weight.reshape(groups, depth, columns, -1).swapaxes(1, 2)[..., ::-1]
-        else:
-            weight = weight.reshape(groups, columns, depth, -1)
+        taps, dtype = math.prod([d.taps for d in self._dimensions]), NUMPY_TYPES[tiling.packed]
+        if tiling.packed == S32:
+            weight = steps.dense(steps.before(_low_halves, weight), weight.shape, dtype)
+        elif weight.dtype != dtype or not weight.is_dense:
+            weight = steps.converted(weight, dtype)
         if config.layer.path is Path.SPREAD:
-            return np.moveaxis(weight, 3, 1).reshape(groups, -1, depth, 1)
-        return weight.swapaxes(0, 1) if tiling.path is Path.DEPTHWISE else weight
+            by_tap = steps.before(partial(_taps_as_columns, config), weight)
+            shape = groups, taps * columns, depth, 1
+            return steps.dense(by_tap, shape, dtype).address, 1, *c_strides(shape, dtype.itemsize)
+        address = weight.address
+        if config.transposed:  # the taps are read backwards
+            group, row, column, tap = c_strides((groups, depth, columns, taps), dtype.itemsize)
+            address, tap = address + (taps - 1) * tap, -tap
+        else:
+            group, column, row, tap = c_strides((groups, columns, depth, taps), dtype.itemsize)
+        return address, taps, group, group if tiling.path is Path.DEPTHWISE else column, row, tap
+
+    @cached_property
+    def _ones(self) -> Array:
+        return np.ones(self._channels, np.float32)
 
     @cached_property
     def _combinations(self) -> Array:
@@ -130,6 +153,19 @@ class WeightLayout:
         terms = np.stack([taps * tiling.tap_bytes, factors[rows, taps].view(np.uint32)], 1)
         counts = np.bincount(rows, minlength=len(targets))
         return np.insert(terms, np.cumsum(counts) - counts, np.stack([targets, counts], 1), 0)
+
+
+def _low_halves(weight: Array) -> Array:
+    """Each weight as 16 bits, with zeros above them."""
+    return weight.astype(np.int32, order="C") & 0xFFFF
+
+
+def _taps_as_columns(config: ConvConfig, weight: Array) -> Array:
+    """`[group][tap][column][depth]`."""
+    groups, depth, columns = config.layer[:3]
+    if config.transposed:
+        return weight.reshape(groups, depth, columns, -1)[..., ::-1].transpose(0, 3, 2, 1).copy()
+    return weight.reshape(groups, columns, depth, -1).transpose(0, 3, 1, 2).copy()
 
 
 def _factors(dimension: Dimension, transform: Transform) -> Array:

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from jitgen.kernels.conv.config import Path
+from jitgen.runtime.machine.cache import forget_plans
 from jitgen.runtime.ops.conv import blocking, core
-from tests.runtime.ops.conv.oracle import forget_plans
 
 
 @pytest.fixture(params=[path.name.lower() for path in Path])

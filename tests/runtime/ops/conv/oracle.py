@@ -3,8 +3,6 @@
 import numpy as np
 import torch
 
-from jitgen.runtime.ops.conv import core
-
 # (groups, inputs of a group, outputs of a group) for each path, with whole and partial vectors.
 CHANNELS = {
     "channels": [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 128), (3, 2, 3), (6, 4, 8)],
@@ -12,10 +10,6 @@ CHANNELS = {
     "planar": [(1, 21, 3), (1, 1, 1), (2, 9, 2), (3, 1, 2), (1, 40, 5), (1, 6, 4)],
     "spread": [(1, 21, 3), (2, 8, 1), (1, 3, 7), (3, 16, 4)],
 }
-
-
-def forget_plans():
-    core.planner_for.cache_clear()
 
 
 def as_float64(array):

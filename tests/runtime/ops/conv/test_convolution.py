@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import jitgen
-from jitgen.runtime.ops.conv import core, planning
+from jitgen.runtime.machine import tuning
+from jitgen.runtime.machine.steps import Steps
 from tests.runtime.ops.conv import oracle
 from tests.runtime.ops.conv.oracle import assert_close, laid_out, normal, random_problem
 
@@ -67,7 +68,7 @@ def test_results_do_not_depend_on_threads_blocks_or_rounds(monkeypatch, block_by
     results = []
     for threads, size, work in (1, 2**21, 2**31), (3, 2**19, 2**31), (2, 2**14, 2**19):
         monkeypatch.setattr("jitgen.runtime.machine.threads._requested", threads)
-        monkeypatch.setattr(planning, "SLICE_COST", work)
+        monkeypatch.setattr(tuning, "SLICE_COST", work)
         block_bytes(size)
         results.append(layer(x))
     assert all(np.array_equal(result, results[0]) for result in results)
@@ -144,11 +145,13 @@ def test_new_sizes_generate_no_code(last):
     ],
 )
 def test_scratch_stays_small(monkeypatch, x_shape, weight_shape, options, last):
-    plans = []
-    monkeypatch.setattr(core, "_execute", lambda _, plan: plans.append(plan))
+    sizes, scratch = [], Steps.scratch
+    monkeypatch.setattr("jitgen.runtime.machine.threads._requested", 1)
+    monkeypatch.setattr(Steps, "run", lambda *_: None)
+    monkeypatch.setattr(Steps, "scratch", lambda self, n: sizes.append(n) or scratch(self, n))
     x = np.empty((x_shape[0], *x_shape[2:], x_shape[1]) if last else x_shape, np.float32)
     jitgen.conv_transpose(x, np.zeros(weight_shape, np.float32), channels_last=last, **options)
-    assert plans[0].scratch_bytes < 3 * 2**20
+    assert sizes[-1] < 3 * 2**20
 
 
 @pytest.mark.fuzz

@@ -163,3 +163,18 @@ def test_bad_arguments_are_named_before_any_code_runs(changes, error, message):
     with jitgen.trace() as kernels, pytest.raises(error, match=message):
         jitgen.conv(**{"x": np.ones((1, 3, 5)), "weight": np.ones((4, 3, 3)), **changes})
     assert not kernels
+
+
+@both_layouts
+def test_a_traced_call_serves_other_sizes(last):
+    rng = np.random.default_rng(0)
+    weight, bias = normal(rng, 32, 32, 3), normal(rng, 32)
+    layer = jitgen.Conv(weight, bias, padding=1, channels_last=last)
+    for length in [*rng.integers(1, 40, 20), *rng.integers(40, 3000, 20)]:
+        x = normal(rng, 1 + length % 2, 32, length)
+        expected = laid_out(oracle.forward(x, weight, bias, padding=[(1, 1)]) + x, last)
+        x = laid_out(x, last)
+        for _ in range(3):
+            assert_close(layer(x, residual=x), expected, 2e-5)
+            y = jitgen.conv(x, weight, bias, padding=1, channels_last=last, residual=x)
+            assert_close(y, expected, 2e-5)

@@ -9,9 +9,10 @@ import pytest
 import jitgen
 from jitgen.kernels.conv.config import ToomCook
 from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
+from jitgen.runtime.machine.cache import forget_plans
 from jitgen.runtime.ops.conv import algorithms, core
 from tests.runtime.ops.conv import oracle
-from tests.runtime.ops.conv.oracle import assert_close, forget_plans, laid_out, normal
+from tests.runtime.ops.conv.oracle import assert_close, laid_out, normal
 
 
 @pytest.fixture
