@@ -177,7 +177,7 @@ class Recurrent(Case):
 
 @dataclass(frozen=True)
 class Convolution(Case):
-    """A transposed convolution without bias. Inputs and results are listed channels-first."""
+    """A convolution without bias. Inputs and results are listed channels-first."""
 
     batch: int
     in_channels: int
@@ -187,22 +187,29 @@ class Convolution(Case):
     kernel: int
     stride: int
     padding: int
+    dilation: int = 1
     channels_last: bool = True
+    transposed: bool = True
 
     def describe(self) -> str:
         groups = f" g{self.groups}" if self.groups > 1 else ""
+        dilation = f" d{self.dilation}" if self.dilation > 1 else ""
         return (
             f"{self.in_channels}>{self.out_channels}{groups}, {_by(self.size)}, "
-            f"k{self.kernel} s{self.stride}, N={self.batch}"
+            f"k{self.kernel} s{self.stride}{dilation}, N={self.batch}"
         )
 
     @property
     def out_size(self) -> tuple[int, ...]:
-        return tuple((n - 1) * self.stride + self.kernel - 2 * self.padding for n in self.size)
+        extra = (self.kernel - 1) * self.dilation + 1 - 2 * self.padding
+        if self.transposed:
+            return tuple((n - 1) * self.stride + extra for n in self.size)
+        return tuple((n - extra) // self.stride + 1 for n in self.size)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
-        return (self.in_channels, self.out_channels // self.groups, *[self.kernel] * len(self.size))
+        whole, grouped = (self.in_channels, self.out_channels)[:: 1 if self.transposed else -1]
+        return (whole, grouped // self.groups, *[self.kernel] * len(self.size))
 
     def inputs(self) -> Arrays:
         draw = _Draw()
@@ -214,9 +221,11 @@ class Convolution(Case):
     @property
     def flops(self) -> int:
         taps = 1
-        for size, out_size in zip(self.size, self.out_size, strict=True):
-            lands = np.arange(size)[:, None] * self.stride + np.arange(self.kernel) - self.padding
-            taps *= int(np.count_nonzero((lands >= 0) & (lands < out_size)))
+        offsets = np.arange(self.kernel) * self.dilation - self.padding
+        for sizes in zip(self.size, self.out_size, strict=True):
+            coarse, fine = sizes if self.transposed else sizes[::-1]
+            lands = np.arange(coarse)[:, None] * self.stride + offsets
+            taps *= int(np.count_nonzero((lands >= 0) & (lands < fine)))
         return 2 * self.batch * self.in_channels * self.out_channels // self.groups * taps
 
     @property

@@ -32,7 +32,8 @@ def expected(case: Case) -> Arrays:
         case Recurrent():
             return recurrent(case, data)
         case Convolution():
-            return {"y": _conv_transpose(case, data["x"], data["weight"])}
+            convolve = _conv_transpose if case.transposed else _conv
+            return {"y": convolve(case, data["x"], data["weight"])}
         case PostGemm():
             return gate_gradients(**data)
         case Staging():
@@ -80,6 +81,24 @@ def staged(case: Staging, image: Array) -> Array:
     return np.moveaxis(padded.reshape(*padded.shape[:2], -1, case.block), 2, 0)
 
 
+def _conv(case: Convolution, x: Array, weight: Array) -> Array:
+    """Add each tap's product with the padded input."""
+    x = np.pad(x, [(0, 0), (0, 0), *[(case.padding, case.padding)] * len(case.size)])
+    weight = weight.reshape(case.groups, -1, *weight.shape[1:])
+    y = np.zeros((case.batch, *weight.shape[:2], math.prod(case.out_size)))
+    for tap in np.ndindex(weight.shape[3:]):
+        read = x[:, :, *_strided(case, tap, case.out_size)]
+        read = read.reshape(case.batch, case.groups, -1, y.shape[-1])
+        y += np.ascontiguousarray(weight[..., *tap]) @ np.ascontiguousarray(read)
+    return y.reshape(case.batch, case.out_channels, *case.out_size)
+
+
+def _strided(case: Convolution, tap: tuple[int, ...], size: tuple[int, ...]) -> list[slice]:
+    """Where a tap meets the larger array, with its padding, for each pixel of the smaller."""
+    starts = [k * case.dilation for k in tap]
+    return [slice(k, k + (n - 1) * case.stride + 1, case.stride) for k, n in zip(starts, size)]
+
+
 def _conv_transpose(case: Convolution, x: Array, weight: Array) -> Array:
     """Scatter each tap's product into the uncropped output."""
     x = x.reshape(case.batch, case.groups, -1, math.prod(case.size))
@@ -87,10 +106,7 @@ def _conv_transpose(case: Convolution, x: Array, weight: Array) -> Array:
     full = np.zeros((case.batch, case.out_channels, *(n + 2 * case.padding for n in case.out_size)))
     for tap in np.ndindex(weight.shape[3:]):
         product = np.ascontiguousarray(weight[..., *tap].swapaxes(1, 2)) @ x
-        lands = (
-            slice(k, k + (n - 1) * case.stride + 1, case.stride)
-            for k, n in zip(tap, case.size, strict=True)
-        )
+        lands = _strided(case, tap, case.size)
         full[:, :, *lands] += product.reshape(case.batch, case.out_channels, *case.size)
     crop = (slice(case.padding, case.padding + n) for n in case.out_size)
     return full[:, :, *crop]

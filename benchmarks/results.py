@@ -15,7 +15,7 @@ TITLES = {
     "reduce": "Reductions",
     "rnn": "RNN inference",
     "train": "RNN training",
-    "conv": "Transposed convolution",
+    "conv": "Convolution",
     "model": "ONNX model",
 }
 

@@ -49,7 +49,7 @@ TRAINING = (
 CUSTOM_CELL = Recurrent("light-gru", "LiGRU", 96, 32, 8, 64)
 
 # Name, batch, input channels, output channels, groups, size, kernel, stride, padding.
-CONVOLUTIONS = (
+TRANSPOSED_CONVOLUTIONS = (
     Convolution("vocoder-x8", 1, 256, 128, 1, (800,), 16, 8, 4),
     Convolution("vocoder-x2", 1, 64, 32, 1, (12800,), 4, 2, 1),
     Convolution("gan", 16, 256, 128, 1, (8, 8), 4, 2, 1),
@@ -58,6 +58,26 @@ CONVOLUTIONS = (
     Convolution("resnet-grad", 8, 128, 64, 1, (28, 28), 3, 2, 1),
     Convolution("depthwise", 4, 96, 96, 96, (28, 28), 4, 2, 1),
     Convolution("volume", 1, 64, 32, 1, (16, 16, 16), 3, 2, 1),
+    Convolution("mask-head", 1, 24, 1, 1, (368, 368), 2, 2, 0),
+    Convolution("wave-head", 1, 512, 1, 1, (4000,), 16, 8, 0),
+)
+# The same, and then the dilation.
+FORWARD_CONVOLUTIONS = tuple(
+    replace(case, transposed=False)
+    for case in (
+        Convolution("resblock-k3", 1, 128, 128, 1, (6400,), 3, 1, 1),
+        Convolution("resblock-k11", 1, 256, 256, 1, (800,), 11, 1, 25, 5),
+        Convolution("resblock-narrow", 1, 32, 32, 1, (51200,), 7, 1, 9, 3),
+        Convolution("wavenet", 1, 192, 384, 1, (200,), 5, 1, 2),
+        Convolution("mel-stem", 1, 80, 384, 1, (3000,), 3, 1, 1),
+        Convolution("wave-down", 1, 512, 512, 1, (3199,), 3, 2, 0),
+        Convolution("pointwise", 1, 192, 768, 1, (400,), 1, 1, 0),
+        Convolution("stft", 1, 1, 258, 1, (160000,), 256, 128, 0),
+        Convolution("depthwise-k31", 4, 256, 256, 256, (400,), 31, 1, 15),
+        Convolution("resnet-3x3", 1, 128, 128, 1, (28, 28), 3, 1, 1),
+        Convolution("resnet-stem", 1, 3, 64, 1, (224, 224), 7, 2, 3),
+        Convolution("unet-3x3", 1, 64, 64, 1, (128, 128), 3, 1, 1),
+    )
 )
 
 
@@ -78,8 +98,13 @@ def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
             replace(CUSTOM_CELL, task="gradients", group="custom-cell"),
         ],
         "conv": [
-            *(replace(case, group="channels-last") for case in CONVOLUTIONS),
-            *(replace(case, group="channels-first", channels_last=False) for case in CONVOLUTIONS),
+            replace(case, group=f"{kind}-{layout}", channels_last=layout == "last")
+            for kind, cases in (
+                ("forward", FORWARD_CONVOLUTIONS),
+                ("channels", TRANSPOSED_CONVOLUTIONS),
+            )
+            for layout in ("last", "first")
+            for case in cases
         ],
     }
     return suites[suite]

@@ -93,10 +93,11 @@ def _recurrent(case: Recurrent, data: Arrays) -> Iterator[Job]:
 
 
 def _convolution(case: Convolution, data: Arrays) -> Job:
-    layer = jitgen.ConvTranspose(
+    layer = (jitgen.ConvTranspose if case.transposed else jitgen.Conv)(
         data["weight"],
         stride=case.stride,
         padding=case.padding,
+        dilation=case.dilation,
         groups=case.groups,
         channels_last=case.channels_last,
     )

@@ -61,7 +61,7 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
         case Recurrent(cell="GRU" | "LSTM" | "AUGRU", task="gradients"):
             yield _gradients(case, data)
         case Convolution():
-            for backward_data in (False, True):
+            for backward_data in (False, True) if case.transposed else (False,):
                 for reordered in (False,) if case.channels_last else (False, True):
                     with contextlib.suppress(dnnl.UnimplementedError):
                         yield _convolution(case, data, backward_data, reordered)
@@ -83,7 +83,7 @@ def _reduction(case: Reduction, x: Array) -> Job:
 
 
 def _convolution(case: Convolution, data: Arrays, backward_data: bool, reordered: bool) -> Job:
-    """A deconvolution, or the same thing as the input gradient of a convolution.
+    """A convolution or a deconvolution, which can also be run as a convolution's input gradient.
 
     If `reordered`, each call converts the data to and from the layout that oneDNN prefers.
     """
@@ -93,7 +93,8 @@ def _convolution(case: Convolution, data: Arrays, backward_data: bool, reordered
         for array in (data["x"], np.zeros((case.batch, case.out_channels, *case.out_size), "f4"))
     )
     weight = data["weight"].reshape(case.groups, -1, *case.weight_shape[1:])
-    weight = weight if backward_data else aligned_copy(weight.swapaxes(1, 2))
+    if case.transposed and not backward_data:
+        weight = aligned_copy(weight.swapaxes(1, 2))
     weight = weight if case.groups > 1 else weight[0]
     x_layout, y_layout = (
         dnnl.any_layout(memory.buffer.shape, np.float32) if reordered else memory.layout
@@ -101,7 +102,8 @@ def _convolution(case: Convolution, data: Arrays, backward_data: bool, reordered
     )
     w_layout = dnnl.any_layout(weight.shape, np.float32)
     # Strides, dilations (0 is dense), and the padding on both sides.
-    geometry = [dnnl.dims([n] * len(case.size)) for n in (case.stride, 0, *[case.padding] * 2)]
+    numbers = case.stride, case.dilation - 1, case.padding, case.padding
+    geometry = [dnnl.dims([n] * len(case.size)) for n in numbers]
 
     def forward(name: str, kind: int, algorithm: int, source: Handle, target: Handle) -> Primitive:
         return Primitive(name, kind, algorithm, source, w_layout, None, target, *geometry, None)
@@ -115,7 +117,8 @@ def _convolution(case: Convolution, data: Arrays, backward_data: bool, reordered
         primitive = Primitive(name, direct, *layouts, *geometry, hint.descriptor, None)
         x_arg, y_arg = DIFF + Arg.DST, DIFF + Arg.SRC
     else:
-        name, direct = "deconvolution_forward", dnnl.DECONVOLUTION_DIRECT
+        name = "deconvolution_forward" if case.transposed else "convolution_forward"
+        direct = dnnl.DECONVOLUTION_DIRECT if case.transposed else dnnl.CONVOLUTION_DIRECT
         primitive = forward(name, dnnl.FORWARD_INFERENCE, direct, x_layout, y_layout)
         x_arg, y_arg = Arg.SRC, Arg.DST
 

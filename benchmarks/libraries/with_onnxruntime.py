@@ -40,11 +40,12 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield from _recurrent(case, data, threads)
         case Convolution():  # It has no channels-last form, so both layouts time this one.
             node = helper.make_node(
-                "ConvTranspose",
+                "ConvTranspose" if case.transposed else "Conv",
                 ["x", "weight"],
                 ["y"],
                 group=case.groups,
                 strides=[case.stride] * len(case.size),
+                dilations=[case.dilation] * len(case.size),
                 pads=[case.padding] * 2 * len(case.size),
             )
             yield from _node_jobs(node, {"x": data["x"]}, {"weight": data["weight"]}, threads)

@@ -170,8 +170,10 @@ def training_step(
 
 def _convolution(case: Convolution, data: Arrays) -> Iterator[Job]:
     def job(variant: str, x: torch.Tensor, weight: torch.Tensor, padding: list[int]) -> Job:
-        function = getattr(torch.nn.functional, f"conv_transpose{len(padding)}d")
-        call = partial(function, x, weight, None, case.stride, padding, 0, case.groups)
+        name = f"conv{'_transpose' * case.transposed}{len(padding)}d"
+        options = {"dilation": case.dilation, "groups": case.groups}
+        function = getattr(torch.nn.functional, name)
+        call = partial(function, x, weight, None, case.stride, padding, **options)
         shape = (case.batch, case.out_channels, *case.out_size)
         return Job(variant, call, lambda y: _read_y(y.reshape(shape)))
 

@@ -32,6 +32,8 @@ CONVOLUTIONS = [
         Convolution("1d", 2, 5, 3, 1, (7,), 4, 2, 1),
         Convolution("grouped", 2, 4, 6, 2, (3, 5), 3, 2, 1),
         Convolution("3d", 1, 3, 2, 1, (2, 3, 4), 2, 2, 0),
+        Convolution("forward-1d", 2, 5, 3, 1, (17,), 3, 1, 2, 3, transposed=False),
+        Convolution("forward-grouped", 2, 4, 6, 2, (6, 5), 3, 2, 1, transposed=False),
     )
     for layout in ("last", "first")
 ]

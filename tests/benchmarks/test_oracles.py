@@ -45,6 +45,7 @@ def test_relative_error(result, reference, error):
 def test_flops_count_only_needed_products():
     # Of 3 x 4 taps, the first and the last fall in the padding.
     assert Convolution("case", 1, 6, 4, 2, (3,), 4, 2, 1).flops == 2 * 10 * 6 * 2
+    assert Convolution("case", 1, 4, 6, 2, (6,), 4, 2, 1, transposed=False).flops == 2 * 10 * 6 * 2
     assert Recurrent("case", "GRU", 2, 3, 5, 7).flops == 2 * 2 * 3 * 21 * 12
     assert Recurrent("case", "GRU", 2, 3, 5, 7, task="gradients").flops == 6 * 2 * 3 * 21 * 12
 
@@ -67,7 +68,7 @@ def test_cases_are_selected_by_name_group_or_both():
 
     assert chosen("gan") == [("channels-last", "gan"), ("channels-first", "gan")]
     assert chosen("channels-first/gan") == [("channels-first", "gan")]
-    assert len(chosen("channels-last")) == len(cases_of("conv")) / 2
+    assert len(chosen("channels-last", "forward-last")) == len(cases_of("conv")) / 2
 
 
 def test_narrow_types_add_the_weight_bound_case():
