@@ -80,7 +80,7 @@ LONG_CALLS: dict[str, Callable[[], Call]] = {
         jitgen.conv_transpose, _untouched(1, 256, 2**20), _ones(256, 64, 127)
     ),
     "conv_transpose, long kernel": lambda: partial(
-        jitgen.conv_transpose, _ones(1, 1), _ones(1, 1, 2**18)
+        jitgen.conv_transpose, _ones(1, 2**17), _ones(1, 1, 2**18)
     ),
     "conv_bwd_trans": lambda: partial(jitgen.conv_bwd_trans, _untouched(2**12, 2**12, 1), 64),
     "gru_lbr_bwd_postgemm": lambda: _postgemm(_untouched, 2**17, 2**10),
