@@ -20,7 +20,7 @@ class _Cell(recurrent.RecurrentModule, nn.RNNCellBase):
 
     def _run_frame(self, input: Any, others: Any) -> Any:
         own = self._parameters
-        parameters = [own.get(name) for name in (_WEIGHTS_AND_BIASES if self.bias else _WEIGHTS)]
+        parameters = [own.get(name) for name in self._names()]
         finals = self._run_in_place(input, others[0], parameters, None)
         return finals and _states(finals)
 
@@ -37,7 +37,7 @@ class _Cell(recurrent.RecurrentModule, nn.RNNCellBase):
 
     def _run_jitgen(self, *arguments: Any) -> Any:
         input, hx = arguments
-        stack, names = self._stack(), _WEIGHTS_AND_BIASES if self.bias else _WEIGHTS
+        stack, names = self._stack(), self._names()
         parameters, states = self._tensors(names), recurrent.given_states(stack, hx)
         kept = finals = None
         if tensors.is_plain_inference((input, *states, *parameters)):
@@ -54,8 +54,14 @@ class _Cell(recurrent.RecurrentModule, nn.RNNCellBase):
             finals = [torch.ops.aten._unsafe_view(final, shape) for final in results[1:]]
         return _states(finals)
 
+    def _names(self) -> tuple[str, ...]:
+        """The stock `forward` goes by the biases themselves, and ignores `self.bias`."""
+        own = self._parameters
+        absent = own.get("bias_ih", self) is None and own.get("bias_hh", self) is None
+        return _WEIGHTS if absent else _WEIGHTS_AND_BIASES
+
     def _sizes(self) -> tuple[int, int, int, bool]:
-        return self.input_size, self.hidden_size, 1, bool(self.bias)
+        return self.input_size, self.hidden_size, 1, len(self._names()) > len(_WEIGHTS)
 
 
 def _states(finals: list[Tensor]) -> Any:

@@ -1,7 +1,7 @@
 """Which calls are too small for jitgen to earn back what a call costs it in Python.
 
-The constants are the break-even points that `python -m jitgen.benchmarks.torch_costs --no-rule`
-shows. They depend on sizes alone, so that results do not depend on the thread count.
+The constants are measured break-even points, which `benchmarks/torch_costs.py` checks. The rule
+ignores the thread count, so that results do not depend on it.
 """
 
 import enum
@@ -67,8 +67,6 @@ def convolution_is_slower(
     to oneDNN, which costs as much to call as jitgen does, and packs the weights every time.
     """
     work = pixels * (weights + weights // channels * _SCATTER_WORK) * (4 if half else 1)
-    if not plain:
-        return packs and work < 2**21
     if packs:
-        return work < 2**23 + weights * _PACK_WORK
-    return work < 2**21 + compares * weights * _COMPARE_WORK
+        return work < 2**23 + plain * weights * _PACK_WORK
+    return plain and work < 2**21 + compares * weights * _COMPARE_WORK

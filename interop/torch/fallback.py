@@ -138,13 +138,15 @@ class Accelerated(nn.Module):
         """Whether autograd would record a call with these tensors, or tuples of tensors."""
         if not torch.is_grad_enabled():
             return False
-        pending = [*self._parameters.values(), *arguments]
+        if tensors.need_gradients(self._parameters.values()):
+            return True
+        pending = list(arguments)
         for value in pending:
             if isinstance(value, tuple | list):
                 pending.extend(value)
             elif isinstance(value, Tensor) and value.requires_grad:
                 return True
-        return any(parameter.requires_grad for parameter in self.parameters())
+        return bool(self._modules) and tensors.need_gradients(self.parameters())  # parametrizations
 
 
 def context_reason() -> Reason | None:

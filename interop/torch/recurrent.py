@@ -27,12 +27,13 @@ class RecurrentModule(KeepsWeights):
         self, x: Any, hx: Any, parameters: list[Any], batch_first: bool | None
     ) -> list[Tensor] | None:
         """`frames.run`, if the weights need no comparing. The arguments may be anything."""
-        stack = self._stack()
-        pair = stack.kind == "lstm" and type(hx) is tuple and len(hx) == 2
-        states = () if hx is None else hx if pair else (hx,)
-        plain = tensors.is_plain_inference((x, *states, *parameters))
-        if not (plain and x.dtype is torch.float32 and x.is_cpu):
+        if type(x) is not Tensor or x.dtype is not torch.float32 or not x.is_cpu:
             return None
+        pair = type(hx) is tuple and len(hx) == 2
+        states = () if hx is None else hx if pair else (hx,)
+        if not tensors.is_plain_inference((*parameters, x, *states)):
+            return None
+        stack = self._stack()
         kept = (
             self._kept_weights(stack, parameters, x) if self._trusts_versions(parameters) else None
         )

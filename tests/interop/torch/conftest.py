@@ -1,9 +1,12 @@
 """Has jitgen run the small modules of these tests, and fails a test that PyTorch runs unasked."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from jitgen.interop.torch import costs, fallback
+from jitgen.benchmarks.torch_costs import without_rule
+from jitgen.interop.torch import fallback
 
 
 def pytest_itemcollected(item):
@@ -11,14 +14,14 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(request, monkeypatch):
+def fresh_state(cost_rule):
     torch.manual_seed(0)
     fallback.report_backward.cache_clear()
-    if "cost_rule" not in request.fixturenames:
-        for rule in ("recurrence_is_slower", "convolution_is_slower"):
-            monkeypatch.setattr(costs, rule, lambda *_, **__: False)
+    with nullcontext() if cost_rule else without_rule():
+        yield
 
 
 @pytest.fixture
 def cost_rule():
-    """Leaves the calls that are too small for jitgen to PyTorch, as users have it."""
+    """Parametrize this with True to have PyTorch run the small calls, as it does for users."""
+    return False

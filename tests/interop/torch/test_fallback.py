@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 import jitgen
+from jitgen.benchmarks import torch_costs
 from jitgen.interop import torch as jt
 from jitgen.interop.torch import fallback
 from jitgen.runtime.machine import cache
@@ -246,15 +247,11 @@ def test_scripting_and_symbolic_tracing():
         assert_equal(torch.jit.script(model)(x), stock(x))
 
 
-@pytest.mark.parametrize("rule", [False, True])
+@pytest.mark.parametrize("cost_rule", [False, True])
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize(("fault", "released"), [("width", ValueError), ("dtype", TypeError)])
 @every_module
-def test_errors_have_the_types_of_both_libraries(
-    name, fault, released, gradients, rule, monkeypatch
-):
-    if rule:
-        monkeypatch.undo()
+def test_errors_have_the_types_of_both_libraries(name, fault, released, gradients):
     stock, module, x = twins(name)
     x = x.double() if fault == "dtype" else x.repeat_interleave(2, MODULES[name][1].index(INPUTS))
     with pytest.raises((RuntimeError, ValueError)) as expected:
@@ -298,7 +295,8 @@ def test_a_process_that_may_not_map_code_tries_once(monkeypatch):
         (lambda: nn.ConvTranspose1d(4, 4, 4, 2), (1, 4, 8), False, False),
     ],
 )
-def test_small_calls_go_to_pytorch(make, shape, training, taken, cost_rule):
+@pytest.mark.parametrize("cost_rule", [True])
+def test_small_calls_go_to_pytorch(make, shape, training, taken):
     stock = make()
     module, x = jt.accelerate(copy.deepcopy(stock)), torch.randn(shape).to(next(stock.parameters()))
     reasons = [] if taken else ["would be slower"]
@@ -308,8 +306,16 @@ def test_small_calls_go_to_pytorch(make, shape, training, taken, cost_rule):
     assert bool(kernels) == taken
 
 
-def test_a_small_call_is_still_checked(cost_rule):
+@pytest.mark.parametrize("cost_rule", [True])
+def test_a_small_call_is_still_checked():
     layer = jt.LSTM(INPUTS, UNITS)
     with pytest.raises(ValueError, match="batch_sizes must not increase"):
         layer(PackedSequence(torch.zeros(3, INPUTS), torch.tensor([2, 2])))
     assert layer(torch.zeros(0, 3, INPUTS))[0].shape == (0, 3, UNITS)  # which PyTorch refuses
+
+
+@pytest.mark.parametrize("cost_rule", [True])
+def test_the_rules_benchmark_says_who_ran_each_case(monkeypatch):
+    monkeypatch.setattr(torch_costs, "time_round", lambda *_: 1e-6)
+    cell = [case for case in torch_costs.cases() if "LSTMCell(32, 32) on (1," in str(case)]
+    assert [torch_costs.measure(case).split()[3] for case in cell] == ["jitgen", "PyTorch"]

@@ -86,3 +86,12 @@ def test_flat_weights_are_read_as_pytorch_reads_them(shape, keep):
     for module in (layer, exact):
         module.bias_hh_l0 = nn.Parameter(torch.ones_like(module.bias_hh_l0))
     assert_same_passes(layer, exact, x)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_cell_reads_biases_that_were_added_later(gradients):
+    (cell, exact), x = pair("GRUCell", 8, 32, bias=False), torch.randn(3, 8)
+    for module in (cell, exact):
+        module.bias_ih = module.bias_hh = nn.Parameter(torch.ones_like(module.weight_ih[:, 0]))
+    with torch.set_grad_enabled(gradients):
+        assert_close(cell(x), exact(x.double()))
