@@ -52,7 +52,7 @@ def guard_allocations(monkeypatch, side):
     from jitgen.runtime.machine import arrays, cache, launch
 
     # Generated code would allocate by itself.
-    monkeypatch.setattr(launch.Launch, "_is_worth_tracing", lambda *_: False)
+    monkeypatch.setattr(launch.Misses, "worth_tracing", lambda *_: False)
     cache.forget_plans()
     monkeypatch.setattr(arrays, "empty", lambda shape, dtype: guarded_empty(shape, dtype, side))
     monkeypatch.setattr(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ from onnx import TensorProto
 
 from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Unsupported
 from jitgen.runtime.ops.ort.custom_op import computed_type
+from jitgen.runtime.ops.ort.recurrent import plan_recurrent
 from jitgen.runtime.ops.ort.tensors import NodeTensors
 from jitgen.runtime.ops.rnn import core
-from jitgen.runtime.ops.rnn.shortcut import Shortcuts
 from jitgen.runtime.ops.rnn.spec import make_spec, suffix
 from jitgen.runtime.ops.rnn.weights import Weights
 
@@ -74,7 +75,14 @@ class RecurrentOperator:
             **_activation_options(node, self._directions),
         }
         self._constant = node.constant(_W, _R, _B, _P)
-        self._prepared: Shortcuts | None = None
+        self._weights: Weights | None = None
+        # With layout=1, two directions' states are not in the kernels' order.
+        self._launches = (
+            self._constant
+            and node.inputs[_LENGTHS] is None
+            and computed_type(node.element) == TensorProto.FLOAT
+            and not (self._batch_first and self._directions == 2)
+        )
         self._check_sizes(node)
         self.reason_to_leave = self._reason_to_leave(node)
 
@@ -90,22 +98,22 @@ class RecurrentOperator:
     def _reason_to_leave(self, node: NodeInfo) -> str | None:
         if not self._constant:
             return "its weights may change, so they would be packed in every run"
-        plain = self._directions == 1 and node.inputs[_LENGTHS] is None
-        replayable = plain and computed_type(node.element) == TensorProto.FLOAT
-        return None if replayable or _products(node) >= _LEAST_PRODUCTS else NOT_WORTH_IT
+        return None if self._launches or _products(node) >= _LEAST_PRODUCTS else NOT_WORTH_IT
 
     def __call__(self, tensors: NodeTensors) -> None:
         _running.set(tensors)
         x, lengths, h, c = map(tensors.input, (_X, _LENGTHS, _H, _C))
-        prepared = self._prepared or self._prepare(tensors)
+        weights = self._weights or self._prepare(tensors)
         if x.ndim != 3:
             raise ValueError(f"X must have three axes; got shape {x.shape}")
+        if self._launches:
+            positions = (_X, _H, _C)[: 1 + weights.spec.cell.states]
+            tensors.launch(partial(plan_recurrent, weights), positions)
+            return
         if self._batch_first:
             h, c = (None if state is None else state.swapaxes(0, 1) for state in (h, c))
         hx = (h, c) if self._kind == "LSTM" else h
-        shortcut = self._constant and lengths is None and prepared.find(x)
-        result = shortcut.call(x, hx) if shortcut else None
-        y, final = result or core.forward(prepared.weights, x, hx, lengths)
+        y, final = core.forward(weights, x, hx, lengths)
 
         states = final if self._kind == "LSTM" else (final,)
         if not y.size or (lengths is not None and not lengths.all()):
@@ -119,10 +127,8 @@ class RecurrentOperator:
         for position, values in enumerate(results):
             if (output := tensors.output(position, values.shape)) is not None:
                 output[...] = values
-        if shortcut and result and y.size:
-            tensors.repeatable = shortcut, (_X, _H, _C)[: len(results)]
 
-    def _prepare(self, tensors: NodeTensors) -> Shortcuts:
+    def _prepare(self, tensors: NodeTensors) -> Weights:
         w, r, bias, peephole = map(tensors.input, (_W, _R, _B, _P))
         if w.ndim != 3 or r.ndim != 3:
             raise ValueError(f"W and R must have three axes; got shapes {w.shape} and {r.shape}")
@@ -157,10 +163,10 @@ class RecurrentOperator:
             if peephole is not None:
                 own["weight_ch"] = _Place(_P, direction, _PEEPHOLES)
             places |= {name + suffix(0, direction): place for name, place in own.items()}
-        prepared = Shortcuts(Weights(spec, _NodeParameters(places), reused=self._constant))
+        weights = Weights(spec, _NodeParameters(places), reused=self._constant)
         if self._constant:
-            self._prepared = prepared
-        return prepared
+            self._weights = weights
+        return weights
 
 
 def _activation_options(node: NodeInfo, directions: int) -> dict[str, Any]:

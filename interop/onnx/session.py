@@ -14,7 +14,7 @@ import jitgen
 from jitgen.interop.onnx.model_file import ModelFile
 from jitgen.interop.onnx.selection import NodeSelection
 from jitgen.interop.onnx.staging import StagedModel, staged
-from jitgen.runtime.ops.ort import custom_op, replay
+from jitgen.runtime.ops.ort import custom_op, node_launch
 
 Model = str | os.PathLike[str] | bytes
 
@@ -30,9 +30,9 @@ def _hosting(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def wrapper(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
         try:
-            if not self.jitgen_nodes or replay.allowed():
+            if not self.jitgen_nodes or node_launch.allowed():
                 return run(self, *arguments, **keywords)
-            with replay.paused():
+            with node_launch.paused():
                 return run(self, *arguments, **keywords)
         except Exception:
             custom_op.raise_escaped()

@@ -16,7 +16,6 @@ _STEPS = {"rnn": 10, "gru": 4, "lstm": 4}
 # So does this much work for each layer and direction, in multiply-adds, by (half, training).
 _WORK = {(False, False): 2**26, (False, True): math.inf, (True, False): 2**22, (True, True): 2**23}
 _GATE_WORK = 512  # PyTorch's element-wise operators on one gate value
-_MOST_FRAME_ROWS = 128  # up to here, `frames` makes float32 inference cheap
 
 # PyTorch gives a whole float32 LSTM to oneDNN, which has few costs per step but reorders weights.
 _ONEDNN_STEPS, _ONEDNN_WORK, _ONEDNN_WEIGHTS = 96, 2**26, 2**19
@@ -40,8 +39,7 @@ def recurrence_is_slower(
     """`slots` is the sum of the sequences' lengths."""
     if stack.kind not in _GATES:  # PyTorch has no such module
         return False
-    general = half or training or kind is Steps.RAGGED or stack.bidirectional
-    if not general and slots <= steps * _MOST_FRAME_ROWS:
+    if not (half or training or kind is Steps.RAGGED):  # a launch makes the call cheap
         return False
     gates = _GATES[stack.kind] * stack.hidden_size
     weights = gates * (stack.input_size + stack.hidden_size)

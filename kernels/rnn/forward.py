@@ -88,14 +88,10 @@ class ForwardArguments(NamedTuple):
     member: int = 0
 
 
-def scratch_bytes(cell: CellConfig, isa: Isa, rows: int, chunk_slots: int, members: int) -> int:
-    """The team's board, and then each product's operands and results."""
-    total = members * BOARD_BYTES_PER_MEMBER
-    for product in cell.products:
-        matrix = cell.matrix(product, isa)
-        count = chunk_slots if product.name == "input" else rows
-        total += count * (matrix.left_stride + matrix.sums_stride)
-    return total
+def slot_bytes(cell: CellConfig, isa: Isa) -> int:
+    """After the team's board, scratch has each product's operands and results for a chunk."""
+    matrices = [cell.matrix(product, isa) for product in cell.products]
+    return sum(matrix.left_stride + matrix.sums_stride for matrix in matrices)
 
 
 def generate(config: ForwardConfig, isa: Isa) -> Kernel:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,9 @@ class Script:
     A symbol's term is computed when a command first needs it.
     """
 
-    def __init__(self, trace: Trace, frame_words: int) -> None:
+    def __init__(
+        self, trace: Trace, frame_words: int, prologue: Callable[[Script], None] | None = None
+    ) -> None:
         self.on_failure = Place()  # where the commands added from now on link to
         self.kept: list[object] = []
         self._trace, self._frame_words = trace, frame_words
@@ -48,6 +50,8 @@ class Script:
         self._commands: list[tuple[Any, ...]] = []
         self._free = _UNUSED + 1
         self._frame = self._symbol_of(launcher.FRAME_ADDRESS)
+        if prologue:  # it supplies what the guards read, and is the same for all of a tree
+            prologue(self)
         for guard in trace.guards:
             self.add(*guard)
         self._guards = len(self._commands)
@@ -63,6 +67,10 @@ class Script:
         operands = *self._operand(left), *self._operand(right)
         self._commands.append((operation, target, *operands, link or self.on_failure))
 
+    def result(self, operation: Operation, left: int, right: int) -> int:
+        self.add(operation, left, right, word := self._reserve(1))
+        return self._symbol_of(word)
+
     def place(self, place: Place) -> None:
         place.index = len(self._commands)
 
@@ -76,8 +84,7 @@ class Script:
         word, scale, offset = self._operand(value)
         if word in (launcher.ZERO, launcher.FRAME_ADDRESS) or (scale, offset) == (1, 0):
             return value
-        self.add(Operation.ADD, value, 0, word := self._reserve(1))
-        return self._symbol_of(word)
+        return self.result(Operation.ADD, value, 0)
 
     def supply(self, symbol: Any, value: int) -> None:
         """Give its value to a symbol that was made without an operation."""
@@ -98,6 +105,11 @@ class Script:
         for index in varying:
             self.add(Operation.ADD, words[index], 0, start + index)
         return table
+
+    def answers(self, count: int) -> tuple[int, list[int]]:
+        """The address of words for a function to write, and the values that they then hold."""
+        start = self._reserve(count)
+        return self._frame + start * FIELD_BYTES, [*map(self._symbol_of, range(start, self._free))]
 
     def assembled(self) -> Branch:
         commands = _as_words([(*fields, link.index) for *fields, link in self._commands])

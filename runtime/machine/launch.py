@@ -8,7 +8,7 @@ whatever their sizes, and any other call adds a trace.
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from jitgen.runtime.machine.tracing import observers
 
 Planner = Callable[..., Any]
 
-_MOST_COMMANDS = 2**16  # of one launch, which take 4.5 MB; it then starts afresh
+MOST_COMMANDS = 2**16  # of one launch, which take 4.5 MB; it then starts afresh
 _MISSES_PER_TRACE = 8  # among calls whose sizes are all new
 _MOST_SEEN = 256
 _METH_VARARGS = 1
@@ -38,6 +38,22 @@ class _Tree(NamedTuple):
 _NO_TRACES = _Tree(lambda *_: None)
 
 
+class Misses:
+    """The calls that no trace has fitted."""
+
+    def __init__(self) -> None:
+        self._count, self._seen = 0, set[int]()
+
+    def worth_tracing(self, sizes: Hashable) -> bool:
+        """Tracing takes ten times as long as planning, and may never serve another call."""
+        if len(self._seen) >= _MOST_SEEN:
+            self._seen.clear()
+        self._count += 1
+        is_repeated = hash(sizes) in self._seen
+        self._seen.add(hash(sizes))
+        return is_repeated or self._count % _MISSES_PER_TRACE == 0
+
+
 class Launch:
     """`run` takes the planner's arguments, after `steps`.
 
@@ -46,11 +62,11 @@ class Launch:
     that changes, but for the ISA level and the thread count, and may not return None.
     """
 
-    __slots__ = ("__weakref__", "_misses", "_plan", "_seen", "_tree")
+    __slots__ = ("__weakref__", "_misses", "_plan", "_tree")
 
     def __init__(self, plan: Planner) -> None:
         self._plan, self._tree = plan, _NO_TRACES
-        self._misses, self._seen = 0, set[int]()
+        self._misses = Misses()
         with _setup_lock:
             plan_caches.add(self)
 
@@ -64,32 +80,23 @@ class Launch:
     def cache_clear(self) -> None:
         self._tree = _NO_TRACES
 
-    def _is_worth_tracing(self, arguments: tuple[Any, ...]) -> bool:
-        """Tracing takes ten times as long as planning, and may never serve another call."""
-        if len(self._seen) >= _MOST_SEEN:
-            self._seen.clear()
-        self._misses += 1
-        sizes = hash(_sizes(arguments))
-        is_repeated = sizes in self._seen
-        self._seen.add(sizes)
-        return is_repeated or self._misses % _MISSES_PER_TRACE == 0
-
     def _record(self, arguments: tuple[Any, ...]) -> Any:
-        if target().emulate or not self._is_worth_tracing(arguments):
+        if target().emulate or not self._misses.worth_tracing(_sizes(arguments)):
             return run_once(self._plan, *arguments)
         with _setup_lock:
-            from jitgen.runtime.machine.recording import Recording
+            from jitgen.runtime.machine.python_recording import PythonRecording
 
-        recording = Recording(call := (arguments, chosen_target(), hosts.get(), threads._requested))
+        call = arguments, chosen_target(), hosts.get(), threads._requested
+        recording = PythonRecording(call, partial(run_once, self._plan))
         try:
             result = recording.take(self._plan, arguments)
-            branch = recording.branch(partial(run_once, self._plan))
+            branch = recording.branch()
         finally:
             recording.close()
         if branch and call[-1] == threads._requested:
             with _setup_lock:
                 replay, root, commands = self._tree
-                if not (root and commands < _MOST_COMMANDS and root.graft(branch)):
+                if not (root and commands < MOST_COMMANDS and root.graft(branch)):
                     replay, root, commands = _builtin(branch.commands), branch, 0
                 self._tree = _Tree(replay, root, commands + len(branch.commands))
         return result
@@ -100,7 +107,7 @@ def run_once(plan: Planner, *arguments: Any) -> Any:
     return Steps().take(plan, arguments)
 
 
-def _sizes(value: Any) -> object:
+def _sizes(value: Any) -> Hashable:
     return tuple(map(_sizes, value)) if type(value) is tuple else getattr(value, "shape", None)
 
 
@@ -117,7 +124,7 @@ def _builtin(commands: object) -> Callable[..., Any]:
 def _method_definition() -> int:
     from jitgen.kernels.system import launcher
     from jitgen.runtime.machine.objects import HEADER
-    from jitgen.runtime.machine.recording import FRAME_WORDS
+    from jitgen.runtime.machine.python_recording import FRAME_WORDS
 
     function = system_function(launcher.generate, launcher.LauncherConfig(FRAME_WORDS, HEADER))
     name = ctypes.create_string_buffer(b"launch")

@@ -196,8 +196,8 @@ class Steps:
 
 def packed(function: Function, task: Task) -> bytes:
     if type(task) is Words:
-        return struct.pack(f"<{len(task)}q", *map(example, task))
-    fields, task = function.argument_bytes // FIELD_BYTES, [*map(example, task)]
+        return struct.pack(f"<{len(task)}q", *task)
+    fields = function.argument_bytes // FIELD_BYTES
     if len(task) == fields:
         return function.pack(*task)
     return function.pack(*task[:fields]) + struct.pack(f"<{len(task) - fields}q", *task[fields:])

@@ -86,11 +86,7 @@ def run_in_rounds(function: Function, tasks: Sequence[bytes], together: int) -> 
         run(function, tasks[first : first + together])
 
 
-def repeatable(function: Function, tasks: Sequence[bytes]) -> Callable[[], None]:
-    return lambda: run(function, tasks)
-
-
-def job_bytes(function: Function, tasks: Sequence[bytes], threads: int) -> bytes:
+def _job(function: Function, tasks: Sequence[bytes], threads: int) -> bytes:
     header = _pack_job(function.address, len(tasks), len(_UNCLAIMED + tasks[0]), threads, 0)
     return _UNCLAIMED.join((header, *tasks))
 
@@ -103,7 +99,7 @@ def sharing(job: int, threads: int, borrowed: Hosts | None) -> NativeCall:
 
 
 def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
-    job = ffi.from_buffer(bytearray(job_bytes(function, tasks, threads)))
+    job = ffi.from_buffer(bytearray(_job(function, tasks, threads)))
     call_native(sharing(int(ffi.cast("size_t", job)), threads, hosts.get()))
 
 

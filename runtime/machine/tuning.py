@@ -10,7 +10,7 @@ from jitgen.runtime.machine.symbols import larger, smaller
 CACHE_LINE = 64
 UNCACHED_BYTES = 2**23  # an array this large is taken to come from main memory
 
-THREAD_COST = 2**18  # less is done before another thread has started
+THREAD_COST = 200_000  # less is done before another thread has started
 TEAM_STEP_COST = 60_000  # the least of each step that pays for a team member's waiting
 TASKS_PER_THREAD = 4  # so that a thread that starts late, or runs slowly, holds up no other
 

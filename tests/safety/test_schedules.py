@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import jitgen
-from jitgen.runtime.machine import cpu
-from jitgen.runtime.ops.rnn import backprop, schedule, sweep
+from jitgen.runtime.machine import cpu, tuning
+from jitgen.runtime.machine.cache import forget_plans
+from jitgen.runtime.ops.rnn import schedule
 from tests.runtime.ops.rnn.oracle import Problem, assert_within, named_gradients, named_results
 from tests.safety.calls import pick
 
@@ -23,22 +24,17 @@ def layer_named(name):
     return LAYERS[name]()
 
 
-def forget_plans():
-    sweep.plan.cache_clear()
-    backprop._plan.cache_clear()
-
-
 @pytest.fixture
 def tune(monkeypatch):
     """Gives small layers the schedules of large ones, and of other CPUs."""
 
     def at_random(rng):
         l2_bytes = pick(rng, 2**15, 2**17, 2**20)
-        monkeypatch.setattr(cpu, "cache_sizes", lambda: cpu.CacheSizes(2**15, l2_bytes, 2**25))
-        monkeypatch.setattr(schedule, "_SLICE_COST", pick(rng, 1, 10**6, 10**7, 10**9))
+        monkeypatch.setattr(tuning, "cache_sizes", lambda: cpu.CacheSizes(2**15, l2_bytes, 2**25))
+        monkeypatch.setattr(tuning, "SLICE_COST", pick(rng, 1, 10**6, 10**7, 10**9))
         monkeypatch.setattr(schedule, "_LIGHT_GRADIENT_BYTES", pick(rng, 0, 2**19))
-        monkeypatch.setattr(schedule, "_THREAD_COST", pick(rng, 1, 200_000))
-        monkeypatch.setattr(schedule, "_MEMBER_STEP_COST", pick(rng, 1, 60_000))
+        monkeypatch.setattr(tuning, "THREAD_COST", pick(rng, 1, 200_000))
+        monkeypatch.setattr(tuning, "TEAM_STEP_COST", pick(rng, 1, 60_000))
         forget_plans()
 
     before = torch.get_num_threads()

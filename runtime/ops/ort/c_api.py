@@ -66,6 +66,9 @@ class OrtApi:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{name} is not among the declared functions of OrtApi")
 
+    def address(self, name: str) -> int:
+        return int(ffi.cast("size_t", getattr(self, name)))
+
     def check(self, status: int) -> None:
         if status:
             message = ffi.string(self.GetErrorMessage(status))

@@ -3,7 +3,6 @@
 Staying inside one session keeps one thread pool, one arena, and every feature of the session.
 """
 
-import ctypes
 import platform
 import sys
 import threading
@@ -11,8 +10,7 @@ import weakref
 from functools import cache
 from typing import Any
 
-from jitgen.kernels.system import replay
-from jitgen.kernels.system.replay import NodeState
+from jitgen.kernels.system import launcher
 from jitgen.runtime.machine import dispatch
 from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.pages import ExecutablePages
@@ -20,6 +18,7 @@ from jitgen.runtime.ops.ort import c_api, callbacks, library
 from jitgen.runtime.ops.ort.c_api import DTYPES, FLOAT, FLOAT16, OrtApi, ffi
 from jitgen.runtime.ops.ort.callbacks import immortal
 from jitgen.runtime.ops.ort.node import nodes_by_key
+from jitgen.runtime.ops.ort.node_recording import LAUNCHER
 
 DOMAIN, DOMAIN_VERSION = "jitgen", 1
 KEY = "key"  # the attribute that names a node's `CustomNode`
@@ -105,11 +104,11 @@ def _kernel_functions(api: OrtApi) -> dict[str, int]:
     def create(_op: int, _api: int, info: int, result: int) -> int:
         kernel = ffi.cast("int64_t *", result)
         api.check(api.KernelInfoGetAttribute_int64(info, KEY.encode(), kernel))
-        kernel[0] = nodes_by_key[kernel[0]].attach(functions)
+        kernel[0] = nodes_by_key[kernel[0]].attach(api, handler)
         return 0
 
-    def handle(key: int, context: int) -> int:
-        nodes_by_key[key].compute(api, context)
+    def handle(key: int, context: int, missed: int) -> int:
+        nodes_by_key[key].compute(api, context, bool(missed))
         return 0
 
     def status(error: BaseException) -> int:
@@ -121,13 +120,11 @@ def _kernel_functions(api: OrtApi) -> dict[str, int]:
         return int(api.CreateStatus(code, f"jitgen: {type(error).__name__}: {error}".encode()))
 
     message = callbacks.string("jitgen: an exception was raised while another was being reported")
-    failure = _pointer(api.CreateStatus), c_api.RUNTIME_EXCEPTION, message
-    functions = {name: _pointer(f) for name, f in vars(api).items() if name in NodeState._fields}
-    functions["handle"] = callbacks.calling(handle, status, failure)
-    functions["memmove"] = callbacks.symbol(ctypes.CDLL(None), "memmove")
+    failure = api.address("CreateStatus"), c_api.RUNTIME_EXCEPTION, message
+    handler = callbacks.calling(handle, status, failure)
     return {
         "CreateKernelV2": callbacks.calling(create, status, failure),
-        "KernelComputeV2": immortal(system_function(replay.generate)).address,
+        "KernelComputeV2": immortal(system_function(launcher.generate, LAUNCHER)).address,
         "KernelDestroy": callbacks.returning(0),  # the `CustomNode` owns everything
     }
 
@@ -148,7 +145,3 @@ def _definition(name: str, element: int, provider: str, kernel: dict[str, int]) 
     getters = {field: callbacks.returning(answer) for field, answer in answers.items()}
     getters["GetInputType"] = callbacks.returning(c_api.UNDEFINED, at_index_0=element)
     return immortal(ffi.new("OrtCustomOp *", {"version": c_api.VERSION, **kernel, **getters}))
-
-
-def _pointer(value: Any) -> int:
-    return int(ffi.cast("size_t", value))

@@ -11,9 +11,8 @@ from numpy import ndarray
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.arrays import address
 from jitgen.runtime.machine.native import NativeCall
+from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.ort.c_api import DTYPES, OrtApi, ffi
-from jitgen.runtime.ops.ort.replay import Shape
-from jitgen.runtime.ops.rnn.shortcut import Shortcut
 
 _MADV_PAGEOUT = 21
 _MOST_AXES = 64  # NumPy's limit
@@ -31,13 +30,13 @@ class NodePorts(NamedTuple):
 class NodeTensors:
     """What an operator works on. The arrays are valid only until it returns."""
 
-    def __init__(self, api: OrtApi, ports: NodePorts, thread_count: int) -> None:
+    def __init__(
+        self, api: OrtApi, ports: NodePorts, thread_count: int, launch: Callable[..., None]
+    ) -> None:
         self.context = 0
+        self.missed = False  # whether the run came here because no trace fitted it
+        self._launch = launch
         self._threads = thread_count
-        # Set by an operator whose call was just a shortcut, on the inputs at these positions.
-        self.repeatable: tuple[Shortcut, Sequence[int]] | None = None
-        self.input_shapes: dict[int, Shape] = {}
-        self.output_shapes: dict[int, Shape] = {}
         self._api, self._dtype = api, DTYPES[ports.element]
         self._inputs, self._outputs = ports.inputs, ports.outputs
         self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
@@ -45,6 +44,13 @@ class NodeTensors:
     @property
     def hosts(self) -> threads.Hosts:
         return threads.Hosts(self._threads, _on_session_threads(self._api), self.context)
+
+    def launch(self, plan: Callable[..., None], positions: Sequence[int]) -> None:
+        """Run `plan(steps, output, *inputs)` on views of the inputs at these positions.
+
+        Later runs repeat its steps without calling the operator, which must do nothing else.
+        """
+        self._launch(self, plan, positions)
 
     def input(self, position: int) -> Any:
         """None if the node leaves it out."""
@@ -65,7 +71,7 @@ class NodeTensors:
                 f"input {position} must hold real numbers on at most {_MOST_AXES} axes; "
                 f"got element type {word[0]} on {rank}"
             )
-        shape = self.input_shapes[position] = tuple(ffi.unpack(self._shape, rank))
+        shape = tuple(ffi.unpack(self._shape, rank))
         return self._array(value, shape, DTYPES[word[0]])
 
     def output(self, position: int, shape: Shape) -> Any:
@@ -74,7 +80,6 @@ class NodeTensors:
             return None
         api, word = self._api, self._word
         api.check(api.KernelContext_GetOutput(self.context, position, shape, len(shape), word))
-        self.output_shapes[position] = shape
         return self._array(word[0], shape, self._dtype)
 
     def page_out(self, position: int) -> None:
@@ -94,6 +99,5 @@ class NodeTensors:
 @cache
 def _on_session_threads(api: OrtApi) -> Callable[[int, int, int], NativeCall]:
     """So that two pools never spin against each other."""
-    parallel_for = int(ffi.cast("size_t", api.KernelContext_ParallelFor))
-    join = threads.join_kernel().address
+    parallel_for, join = api.address("KernelContext_ParallelFor"), threads.join_kernel().address
     return lambda context, job, count: (parallel_for, context, join, count, 0, job)

@@ -13,15 +13,17 @@ from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.rnn import backward
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
 from jitgen.kernels.rnn.config import CellConfig
-from jitgen.runtime.machine import arrays, cache, dispatch, threads
+from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
+from jitgen.runtime.machine import arrays, cache, dispatch, threads, tuning
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
+from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
 from jitgen.runtime.ops.rnn.schedule import MOST_PARTIALS, Schedule, backward_schedule, waves
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
-from jitgen.runtime.ops.rnn.sweep import Crew, sequence_arguments
+from jitgen.runtime.ops.rnn.sweep import SequenceAt, run_teams
 from jitgen.runtime.ops.rnn.weights import Weights, rows_of
 
 _THREADED_TOTAL_BYTES = 2**18
@@ -69,7 +71,7 @@ def _plan(
             target,
         ),
         schedule,
-        backward.scratch_bytes(cell, target.isa, schedule.chunk_slots, schedule.members),
+        backward.scratch_bytes(cell, target.isa, schedule.chunk_slots(steps), schedule.members),
         backward.sums_offsets(cell, target.isa),
         *backward.carry_offsets(cell),
         cell.record().stride,
@@ -130,7 +132,7 @@ class Backprop:
         d_states = {name: states[index] for name, states in zip("hc", self._d_states)}
         for name, d_state in d_states.items():
             carried(name, d_state.shape[-1])[...] = d_state
-        groups = order.groups(plan.schedule.groups, plan.schedule.group_rows)
+        groups = order.groups(plan.schedule.groups, plan.schedule.chunk_slots(order.steps))
         partials = min(len(groups), MOST_PARTIALS)
         sums = arrays.take_scratch(partials * plan.sums_offsets[-1])
         sums[: partials * plan.sums_offsets[-1]] = 0
@@ -162,9 +164,9 @@ class Backprop:
         def arguments(group: int, first_step: int, scratch: int) -> BackwardArguments:
             rows = groups[group]
             return BackwardArguments(
-                *sequence_arguments(sweep.dy),
-                *sequence_arguments(sweep.dx),
-                *sequence_arguments(sweep.d_attention),
+                *SequenceAt.of(sweep.dy),
+                *SequenceAt.of(sweep.dx),
+                *SequenceAt.of(sweep.d_attention),
                 carries=address(carries) + rows.start * carries.strides[0],
                 records=sweep.records + rows.start * plan.record_bytes,
                 slot_table=address(self._slot_table),
@@ -181,18 +183,21 @@ class Backprop:
                 stop_step=min(first_step + schedule.slice_steps, order.length(rows.start)),
                 reverse=self._spec.runs_backward(direction),
                 scratch=scratch,
-                chunk_slots=schedule.chunk_slots,
+                chunk_slots=schedule.chunk_slots(order.steps),
                 members=schedule.members,
                 yield_function=YIELD_FUNCTION,
             )
 
-        crew = Crew(plan.function, schedule, plan.scratch_bytes)
-        for wave in waves(range(len(groups)), schedule.at_once):
-            for step in reversed(
-                range(0, order.length(groups[wave[0]].start), schedule.slice_steps)
-            ):
-                crew.run([arguments(group, step, start) for group, start in zip(wave, crew.starts)])
-        crew.release()
+        with Steps() as steps:
+            scratch = steps.scratch(schedule.at_once * plan.scratch_bytes)
+            for wave in waves(range(len(groups)), schedule.at_once):
+                starts = [scratch + n * plan.scratch_bytes for n in range(len(wave))]
+                length = order.length(groups[wave[0]].start)
+                for step in reversed(range(0, length, schedule.slice_steps)):
+                    for start in starts:
+                        steps.clear(start, schedule.members * BOARD_BYTES_PER_MEMBER)
+                    tasks = [arguments(group, step, start) for group, start in zip(wave, starts)]
+                    run_teams(steps, plan.function, tasks, schedule.members, tuning.SLICE_COST)
 
     def _total(self, plan: _BackwardPlan, sweep: _BackwardSweep, sums: int, partials: int) -> None:
         cell, ending = self._spec.cell_of(sweep.layer), suffix(sweep.layer, sweep.direction)

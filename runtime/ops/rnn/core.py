@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitgen.dtypes import BF16, F32, DType
-from jitgen.kernels.rnn.forward import ForwardConfig
-from jitgen.runtime.machine import arrays, dispatch
+from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
+from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import backprop, inputs, sweep
 from jitgen.runtime.ops.rnn.inputs import Layout, States
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.spec import Spec
+from jitgen.runtime.ops.rnn.sweep import Operands, SequenceAt
 from jitgen.runtime.ops.rnn.weights import Weights
 
 
@@ -44,12 +45,11 @@ def forward(
     attention: ArrayLike | None = None,
     out: Array | None = None,
     workspace: Array | None = None,
-    exact_states: bool = False,
     layout: Layout | None = None,
 ) -> tuple[Array, Any]:
     """Return `y` and `h_n`. A `workspace` of `workspace_bytes` is filled for `backward`.
 
-    `h_n` has y's float type, unless `exact_states` asks for the float32 that the kernels carry.
+    `h_n` has y's float type.
     An `unpadded_layout` takes the place of `lengths`, for x, y and attention without padding.
     """
     spec, x = weights.spec, real_array("x", x)
@@ -72,13 +72,23 @@ def forward(
     if order.has_padding:
         y[...] = 0 if written.is_float else _converted(weights, np.zeros(1, np.float32), target)
     if order.slots:
-        sequences = layout.time_major(inputs.dense_rows(x, source)), layout.time_major(y)
-        _run_layers(weights, sequences, (source, written), states, order, scores, workspace)
+        x = layout.time_major(inputs.dense_rows(x, source))
+        operands = Operands(
+            SequenceAt.of(x),
+            source,
+            sweep.outputs_in(spec, SequenceAt.of(layout.time_major(y)), written, spec.layers - 1),
+            written,
+            [*map(address, states)],
+            SequenceAt.of(scores),
+            () if workspace is None else _record_addresses(spec, workspace, order),
+        )
+        with Steps() as steps:
+            sweep.run_stack(steps, weights, order, operands)
     if written != target:
         y = _converted(weights, y, target)
     if plain_out is not None and y is not plain_out:
         plain_out[...] = y
-    state_type = NUMPY_TYPES[target if target.is_float and not exact_states else F32]
+    state_type = NUMPY_TYPES[target if target.is_float else F32]
     h_n = layout.caller_states(spec, [order.unsort(state) for state in states], state_type)
     return y if out is None else out, h_n
 
@@ -162,51 +172,3 @@ def _converted(weights: Weights, y: Array, dtype: DType) -> Array:
         scale, shift = weights.parameters[f"hidden_quantization_l{weights.spec.layers - 1}"]
         y = np.clip(np.rint(np.nan_to_num(y * scale + shift)), *dtype.limits)
     return y.astype(NUMPY_TYPES[dtype])
-
-
-def _run_layers(
-    weights: Weights,
-    sequences: tuple[Array, Array],
-    types: tuple[DType, DType],
-    states: list[Array],
-    order: RowOrder,
-    attention: Array | None,
-    workspace: Array | None,
-) -> None:
-    spec, target = weights.spec, dispatch.target()
-    packed = weights.worth_packing(order.slots)
-    tables = weights.tables(target, packed)
-    records = None if workspace is None else _record_addresses(spec, workspace, order)
-    sources = [sequences[0]] * spec.directions
-    for layer in range(spec.layers):
-        last, sums = layer == spec.layers - 1, spec.sums_after(layer)
-        width = spec.cell.outputs * (1 if sums else spec.directions)
-        y = sequences[1] if last else arrays.aligned_empty(order.sequence_shape(width), "f4")
-        parts = backprop.by_direction(spec, y)
-        sweeps = [
-            sweep.Sweep(
-                sources[direction],
-                parts[direction],
-                [state[index] for state in states],
-                tables[index].address,
-                spec.runs_backward(direction),
-                records[index] if records else 0,
-            )
-            for direction in range(spec.directions)
-            for index in [layer * spec.directions + direction]
-        ]
-        config = ForwardConfig(
-            spec.cell_of(layer),
-            source=F32 if layer else types[0],
-            target=types[1] if last else F32,
-            activations=spec.activations,
-            training=workspace is not None,
-            packed=packed,
-            unpadded=order.unpadded,
-        )
-        if sums:
-            sweep.run(config, target, sweeps[:1], order, attention)
-            sweep.run(config._replace(add_to_output=True), target, sweeps[1:], order, attention)
-        else:
-            sweep.run(config, target, sweeps, order, attention)
-        sources = [y] * spec.directions if spec.mix_directions else parts

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from jitgen.dtypes import F32, DType
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
+from jitgen.runtime.machine.steps import View
 from jitgen.runtime.ops.checks import real_array, writable
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.spec import Spec
@@ -52,10 +53,14 @@ class Layout(NamedTuple):
         return tuple(shaped) if len(shaped) > 1 else shaped[0]
 
 
+def has_dense_rows(array: Array | View, dtype: np.dtype[Any]) -> bool:
+    return array.dtype == dtype and (array.strides[-1] == dtype.itemsize or array.shape[-1] == 1)
+
+
 def dense_rows(array: Array, dtype: DType) -> Array:
     """The array itself if the kernels can read it as `dtype`, and otherwise a converted copy."""
     wanted = NUMPY_TYPES[dtype]
-    if array.dtype == wanted and (array.strides[-1] == wanted.itemsize or array.shape[-1] == 1):
+    if has_dense_rows(array, wanted):
         return array
     with np.errstate(over="ignore"):
         return array.astype(wanted, order="C")
@@ -70,7 +75,7 @@ def sequence_types(spec: Spec, given: np.dtype[Any]) -> tuple[DType, DType]:
     return source, source
 
 
-def layout_of(spec: Spec, x: Array, name: str = "x") -> Layout:
+def layout_of(spec: Spec, x: Array | View, name: str = "x") -> Layout:
     if x.ndim not in (2, 3) or x.shape[-1] != spec.cell.inputs:
         axes = "batch, steps" if spec.batch_first else "steps, batch"
         raise ValueError(
@@ -78,7 +83,7 @@ def layout_of(spec: Spec, x: Array, name: str = "x") -> Layout:
             f"got {x.shape}"
         )
     if x.ndim == 2:
-        return Layout(len(x), 1, False, spec.batch_first)
+        return Layout(x.shape[0], 1, False, spec.batch_first)
     steps, rows = x.shape[1::-1] if spec.batch_first else x.shape[:2]
     return Layout(steps, rows, True, spec.batch_first)
 

@@ -17,7 +17,7 @@ from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops.checks import as_float, flag
 from jitgen.runtime.ops.rnn import core, pullback, quantize, state_dict
 from jitgen.runtime.ops.rnn.inputs import States
-from jitgen.runtime.ops.rnn.shortcut import Shortcuts
+from jitgen.runtime.ops.rnn.launches import Launches
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec, type_named
 from jitgen.runtime.ops.rnn.state_dict import StateDict
 from jitgen.runtime.ops.rnn.stream import Stream
@@ -73,7 +73,7 @@ class _Layer:
 
     def _start(self, spec: Spec, rng: np.random.Generator | int | None) -> None:
         # One attribute holds the parameters and all that is derived from them, so none goes stale.
-        self._shortcuts = Shortcuts(_initial_weights(spec, _generator(rng)))
+        self._launches = Launches(_initial_weights(spec, _generator(rng)))
 
     def __init_subclass__(cls) -> None:
         """Have `help` and `inspect.signature` show a cell's options, not `**cell_options`."""
@@ -104,14 +104,14 @@ class _Layer:
         out: Array | None = None,
     ) -> tuple[Array, Any]:
         """Run whole sequences, and return the outputs and the final states."""
-        shortcuts = self._shortcuts
-        if lengths is None and attention is None and out is None:
-            shortcut = shortcuts.find(x)
-            if shortcut and (result := shortcut.call(x, hx)):  # type: ignore[arg-type]
-                return result
-            if result := shortcuts.call_in_half(x, hx):
-                return result
-        return core.forward(shortcuts.weights, x, hx, lengths, attention, out)
+        launches = self._launches
+        if lengths is None and out is None and type(x) is np.ndarray:
+            for value in (attention, *hx) if type(hx) is tuple else (attention, hx):
+                if value is not None and type(value) is not np.ndarray:
+                    break
+            else:
+                return launches.call.run(x, hx, attention)  # type: ignore[no-any-return]
+        return core.forward(launches.weights, x, hx, lengths, attention, out)
 
     def vjp(
         self,
@@ -127,7 +127,7 @@ class _Layer:
         With `recompute`, only the inputs are kept, and the pullback runs the forward pass again.
         """
         return pullback.vjp(
-            self._shortcuts.weights, x, hx, lengths, attention, flag("recompute", recompute)
+            self._launches.weights, x, hx, lengths, attention, flag("recompute", recompute)
         )
 
     def stream(self, batch: int = 1) -> Stream:
@@ -136,11 +136,11 @@ class _Layer:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters, by PyTorch's names."""
-        return {name: array.copy() for name, array in self._shortcuts.weights.parameters.items()}
+        return {name: array.copy() for name, array in self._launches.weights.parameters.items()}
 
     def load_state_dict(self, arrays: StateDict) -> None:
         """Copy in a PyTorch state dict, a mapping of arrays or an `.npz`. All of it, or nothing."""
-        self._shortcuts = Shortcuts(state_dict.load(self._spec, arrays))
+        self._launches = Launches(state_dict.load(self._spec, arrays))
 
     def quantize(
         self,
@@ -156,7 +156,7 @@ class _Layer:
         quantized_output: bool = False,
     ) -> Self:
         """An int8 copy, calibrated on a typical call, or with one `scale` and `shift` for all."""
-        weights, codes = self._shortcuts.weights, type_named("activations", activations, (U8, S8))
+        weights, codes = self._launches.weights, type_named("activations", activations, (U8, S8))
         if weights.spec.activations:
             raise TypeError("this layer is int8 already; quantize the float layer")
         if (calibration_input is None) == (scale is None) or (scale is None and shift is not None):
@@ -177,7 +177,7 @@ class _Layer:
             spec, weights.parameters, operands, per_channel=flag("per_channel", per_channel)
         )
         small = copy.copy(self)
-        small._shortcuts = Shortcuts(state_dict.load(spec, stored))
+        small._launches = Launches(state_dict.load(spec, stored))
         return small
 
     def _current(self) -> None:
@@ -185,7 +185,7 @@ class _Layer:
 
     @property
     def _spec(self) -> Spec:
-        return self._shortcuts.weights.spec
+        return self._launches.weights.spec
 
     def _arguments(self) -> dict[str, Any]:
         spec, cell, own = self._spec, self._spec.cell, dict(self._spec.cell_options)
@@ -210,7 +210,7 @@ class _Layer:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: object) -> None:
-        if "_shortcuts" in vars(self) and name in self._arguments():
+        if "_launches" in vars(self) and name in self._arguments():
             raise AttributeError(f"{name} is fixed when a layer is made; make a new layer")
         super().__setattr__(name, value)
 
@@ -226,15 +226,15 @@ class _Layer:
         return {
             "version": _PICKLE_VERSION,
             "arguments": self._arguments(),
-            "parameters": dict(self._shortcuts.weights.parameters),
-            "attributes": {name: v for name, v in vars(self).items() if name != "_shortcuts"},
+            "parameters": dict(self._launches.weights.parameters),
+            "attributes": {name: v for name, v in vars(self).items() if name != "_launches"},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != _PICKLE_VERSION:
             raise ValueError(f"this layer has pickle version {state['version']}; upgrade jitgen")
         spec = self._make_spec(**state["arguments"])
-        self._shortcuts = Shortcuts(state_dict.load(spec, state["parameters"]))
+        self._launches = Launches(state_dict.load(spec, state["parameters"]))
         vars(self).update(state["attributes"])
 
 

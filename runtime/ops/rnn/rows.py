@@ -1,6 +1,7 @@
 """The order in which the kernels take a batch's rows: longest first."""
 
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,12 +19,12 @@ class RowOrder:
         self.steps, self.rows, self.lengths, self.unpadded = steps, rows, lengths, unpadded
         self.order: Array | None = None
         if lengths is None:
-            self._table = _kept_table() if rows <= _KEPT_ROWS else _equal_rows(rows)
+            self.table = _kept_table() if rows <= _KEPT_ROWS else _equal_rows(rows)
             self.slots = steps * rows
         else:
-            self.order = np.argsort(-lengths, kind="stable")
-            self._table = np.empty((rows, 2), np.int64)
-            self._table[:, 0], self._table[:, 1] = self.order, lengths[self.order]
+            self.order = (-lengths).argsort(kind="stable")
+            self.table = np.empty((rows, 2), np.int64)
+            self.table[:, 0], self.table[:, 1] = self.order, lengths[self.order]
             self.slots = int(lengths.sum())
 
     @property
@@ -36,22 +37,21 @@ class RowOrder:
 
     def entry(self, rank: int) -> int:
         """The address of the kernel's `row_table`, from this row on."""
-        return address(self._table) + rank * ROW_ENTRY_BYTES
+        return address(self.table) + rank * ROW_ENTRY_BYTES
 
     def length(self, rank: int) -> int:
-        return self.steps if self.order is None else int(self._table[rank, 1])
+        return self.steps if self.order is None else int(self.table[rank, 1])
 
     def groups(self, count: int, most_rows: int) -> list[range]:
         """About `count` runs of rows with equal work. Rows of no length are in none."""
         if self.order is None:
             bounds = [self.rows * part // count for part in range(count + 1)]
-        else:
-            work = np.cumsum(self._table[:, 1])
-            shares = self.slots * np.arange(1, count + 1) // count
-            bounds = [0, *(np.searchsorted(work, shares) + 1).tolist()]
+            return [range(*span) for span in pairwise(bounds) if span[0] < span[1]]
+        shares = [self.slots * part // count for part in range(1, count + 1)]
+        bounds = [0, *[n + 1 for n in self.table[:, 1].cumsum().searchsorted(shares).tolist()]]
         return [
             range(start, min(start + most_rows, stop))
-            for first, stop in zip(bounds, bounds[1:], strict=False)  # noqa: RUF007
+            for first, stop in pairwise(bounds)
             for start in range(first, stop, most_rows)
         ]
 
@@ -60,15 +60,15 @@ class RowOrder:
         steps = np.arange(self.steps, dtype=np.int64)
         if self.order is None:
             return steps * self.rows
-        running = np.searchsorted(-self._table[:, 1], -steps).astype(np.int64)
+        running = np.searchsorted(-self.table[:, 1], -steps).astype(np.int64)
         return np.cumsum(running) - running
 
     def sort(self, states: Array) -> Array:
         """States `(..., rows, width)` in the kernels' order."""
-        return states if self.order is None else np.take(states, self.order, axis=-2)
+        return states if self.order is None else states.take(self.order, -2)
 
     def unsort(self, states: Array) -> Array:
-        return states if self.order is None else np.take(states, np.argsort(self.order), axis=-2)
+        return states if self.order is None else states.take(self.order.argsort(), -2)
 
 
 def _equal_rows(rows: int) -> Array:

@@ -10,19 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.machine.dispatch import target
-from jitgen.runtime.machine.threads import chosen
 from jitgen.runtime.ops.checks import integer, real_array
-from jitgen.runtime.ops.rnn import core, inputs
+from jitgen.runtime.ops.rnn import inputs
 
 if TYPE_CHECKING:
     from jitgen.runtime.ops.rnn.layers import _Layer
 
 _PICKLE_VERSION = 1
-# The kind of call seen last, and a function that repeats it.
-_NOT_READY: tuple[object, Any] = None, None
 _REENTERED = (
     "this stream is in the middle of a step; a signal handler or callback may read its state, "
     "but not call, set or reset it"
@@ -39,7 +34,7 @@ class Stream:
 
     __module__ = "jitgen"  # so that a pickle names nothing private
     # `vars` holds only what the user has put there.
-    __slots__ = ("__dict__", "__weakref__", "_layer", "_lock", "_ready", "_states", "_stepping")
+    __slots__ = ("__dict__", "__weakref__", "_layer", "_lock", "_states", "_stepping")
 
     def __init__(self, layer: _Layer, batch: int) -> None:
         spec = layer._spec
@@ -49,51 +44,36 @@ class Stream:
         self._start(layer, inputs.fresh_states("state", spec, layout, None))
 
     def _start(self, layer: _Layer, states: list[Array]) -> None:
-        self._layer, self._states, self._ready = layer, states, _NOT_READY
+        self._layer, self._states = layer, states
         self._unlock()
         _streams.add(self)
 
     def _unlock(self) -> None:
-        # Two steps at once would share scratch memory, and could wait for each other for ever.
+        # Two steps at once would mix their states.
         self._lock, self._stepping = threading.RLock(), False
 
     def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
         """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
+        launches = self._layer._launches
+        if type(x) is not np.ndarray:
+            x = real_array("x", x)
+        if attention is not None or launches.weights.spec.cell.attention:
+            attention = self._checked_attention(attention)
         with self._lock:
             if self._stepping:
                 raise RuntimeError(_REENTERED)
             try:
                 self._stepping = True
-                if type(x) is np.ndarray and attention is None:
-                    situation, advance = self._ready
-                    if situation == (x.shape, x.dtype, self._layer._shortcuts, target(), chosen()):
-                        y: Array = advance(x)
-                        return y
-                return self._checked_step(x, attention)
+                return launches.step.run(x, attention, *self._states)  # type: ignore[no-any-return]
             finally:
                 self._stepping = False
 
-    def _checked_step(self, x: ArrayLike, attention: ArrayLike | None) -> Array:
-        shortcuts, states, layout = self._layer._shortcuts, self._states, self._layout
-        spec, frame = shortcuts.weights.spec, real_array("x", x)
-        if (shape := (layout.rows, spec.cell.inputs)) not in (frame.shape, (1, *frame.shape)):
-            raise ValueError(f"x must have shape {shape}; got {frame.shape}")
-        source, result = inputs.sequence_types(spec, frame.dtype)
-        if attention is None and source.is_float:
-            own = arrays.empty(frame.shape, np.float32)
-            if shortcut := shortcuts.find(own, as_frame=True):
-                advance = shortcut.bound(own, states, arrays.NUMPY_TYPES[result])
-                self._ready = (frame.shape, frame.dtype, shortcuts, target(), chosen()), advance
-                return advance(frame)
+    def _checked_attention(self, attention: ArrayLike | None) -> Array | None:
+        layout = self._layout
         if attention is not None:
-            attention = real_array("attention", attention)
-            attention = inputs.shaped("attention", attention.reshape(-1), (layout.rows,))
-            attention = attention.reshape(layout.shape())
-        sequence = frame.reshape(layout.shape(frame.shape[-1]))
-        hx = layout.caller_states(spec, states, states[0].dtype)
-        y, final = core.forward(shortcuts.weights, sequence, hx, None, attention, exact_states=True)
-        self._overwrite_states(inputs.fresh_states("state", spec, layout, final))
-        return y.reshape(*frame.shape[:-1], y.shape[-1])
+            scores = real_array("attention", attention).reshape(-1)
+            attention = inputs.shaped("attention", scores, (layout.rows,)).reshape(layout.shape())
+        return inputs.checked_attention(self._layer._spec, layout, attention)
 
     @property
     def _layout(self) -> inputs.Layout:
@@ -108,12 +88,12 @@ class Stream:
 
     @state.setter
     def state(self, value: inputs.States) -> None:
-        weights = self._layer._shortcuts.weights
+        weights = self._layer._launches.weights
         states = inputs.fresh_states("state", weights.spec, self._layout, value, weights.parameters)
         with self._lock:
             if self._stepping:
                 raise RuntimeError(_REENTERED)
-            self._overwrite_states(states)
+            self._states = states
 
     def reset(self, rows: Any = None) -> None:
         """Zero the state of all rows, or of those that an index, a list or a mask picks."""
@@ -131,10 +111,6 @@ class Stream:
     def _copy_states(self) -> list[Array]:
         with self._lock:
             return [state.copy() for state in self._states]
-
-    def _overwrite_states(self, states: list[Array]) -> None:
-        for own, state in zip(self._states, states, strict=True):
-            own[...] = state  # in place, as a bound shortcut has its address
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values only, so that a pickle outlives changes to the internals."""

@@ -1,124 +1,213 @@
-"""Running the forward kernel over one layer."""
+"""Running the forward kernel over a stack's layers. A *sweep* is one layer in one direction."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jitgen.dtypes import F32, DType
 from jitgen.kernels.rnn import forward
 from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
-from jitgen.runtime.machine import arrays, cache, threads
+from jitgen.runtime.machine import cache, dispatch, threads, tuning
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
-from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
-from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, waves
+from jitgen.runtime.machine.sharing import slices
+from jitgen.runtime.machine.steps import Steps, Task
+from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, step_cost, waves
+from jitgen.runtime.ops.rnn.spec import Spec
+from jitgen.runtime.ops.rnn.weights import Weights
 
 
-class Sweep(NamedTuple):
-    """One direction of one layer. Sequences have `RowOrder.sequence_shape`, with dense rows."""
+class SequenceAt(NamedTuple):
+    """Where a sequence's dense rows are: its address, and the bytes between steps and rows."""
 
-    x: Array
-    y: Array
-    states: Sequence[Array]  # float32, in the rows' order; updated in place
-    weights: int
+    address: int = 0
+    step: int = 0
+    row: int = 0
+
+    @classmethod
+    def of(cls, time_major: Array | None) -> "SequenceAt":
+        return cls() if time_major is None else cls(address(time_major), *time_major.strides[:2])
+
+    def halves(self, nbytes: int) -> list["SequenceAt"]:
+        return [self, self._replace(address=self.address + nbytes)]
+
+
+class Operands(NamedTuple):
+    """What a stack's forward pass reads and writes."""
+
+    x: SequenceAt
+    source: DType
+    y: Sequence[SequenceAt]  # for each direction
+    target: DType
+    states: Sequence[int]  # the addresses of `inputs.fresh_states`, which are updated in place
+    attention: SequenceAt = SequenceAt()
+    records: Sequence[int] = ()  # for each sweep, when training
+
+
+class _Sweep(NamedTuple):
+    x: SequenceAt
+    y: SequenceAt
+    position: int  # among the stack's sweeps
     reverse: bool
-    records: int = 0
 
 
-class ForwardPlan(NamedTuple):
+class _Scheduled(NamedTuple):
     function: Function
     schedule: Schedule
-    scratch_bytes: int  # of one group
     team: bool  # whether the kernel reads a board
+    slot_bytes: int  # of a group's scratch, for each of a chunk's slots
+
+
+def outputs_in(spec: Spec, y: SequenceAt, dtype: DType, layer: int) -> list[SequenceAt]:
+    """Each direction's part of a layer's output: a half of it, or all of a sum."""
+    return y.halves(0 if spec.sums_after(layer) else spec.cell.outputs * dtype.size)
+
+
+def run_stack(steps: Steps, weights: Weights, order: RowOrder, operands: Operands) -> None:
+    spec, target = weights.spec, dispatch.target()
+    packed = weights.worth_packing(order.slots)
+    tables = steps.keep(weights.tables(target, packed))
+    configs = [
+        ForwardConfig(
+            spec.cell_of(layer),
+            source=F32 if layer else operands.source,
+            target=operands.target if layer == spec.layers - 1 else F32,
+            activations=spec.activations,
+            training=bool(operands.records),
+            packed=packed,
+            unpadded=order.unpadded,
+        )
+        for layer in range(spec.layers)
+    ]
+    runs = [
+        _LayerRun(config, target, order, 1 if spec.sums_after(layer) else spec.directions)
+        for layer, config in enumerate(configs)
+    ]
+    # The layers take turns to write two sequences, which the kernels' scratch follows.
+    row_bytes = spec.cell.outputs * spec.directions * F32.size
+    between = _aligned(order.slots if order.unpadded else order.steps * order.rows, row_bytes)
+    sequences = min(2, spec.layers - 1)
+    start = steps.scratch(sequences * between + max(run.scratch_bytes for run in runs))
+    scratch = start + sequences * between
+    context = steps, operands, [table.address for table in tables], scratch
+
+    sources = [operands.x] * spec.directions
+    for layer, run in enumerate(runs):
+        step_bytes = row_bytes * (1 if order.unpadded else order.rows)
+        y = SequenceAt(start + layer % 2 * between, step_bytes, row_bytes)
+        parts = operands.y if layer == spec.layers - 1 else outputs_in(spec, y, F32, layer)
+        sweeps = [
+            _Sweep(sources[n], parts[n], layer * spec.directions + n, spec.runs_backward(n))
+            for n in range(spec.directions)
+        ]
+        if spec.sums_after(layer):
+            run.run(sweeps[:1], *context)
+            adding = _LayerRun(configs[layer]._replace(add_to_output=True), target, order, 1)
+            adding.run(sweeps[1:], *context)
+        else:
+            run.run(sweeps, *context)
+        sources = [y] * spec.directions if spec.mix_directions else list(parts)
+
+
+def run_teams(
+    steps: Steps, function: Function, groups: Sequence[Task], members: int, cost: int
+) -> None:
+    """Give each group's arguments, whose last is `member`, to a team."""
+    steps.run(function, [(*group[:-1], n) for group in groups for n in range(members)], cost)
+
+
+class _LayerRun:
+    """For sweeps of one layer that are independent of one another."""
+
+    def __init__(self, config: ForwardConfig, target: Target, order: RowOrder, sweeps: int) -> None:
+        self._config, self._order = config, order
+        cost, available = order.steps * step_cost(config.cell, order.rows), threads.usable()
+        worth = tuning.threads_worth(sweeps * cost, available)
+        self._function, self._schedule, self._team, slot_bytes = _scheduled(
+            config, target, order.steps == 1, order.rows, sweeps, worth, available
+        )
+        self._chunk_slots = self._schedule.chunk_slots(order.steps)
+        board_bytes = self._schedule.members * BOARD_BYTES_PER_MEMBER
+        self._group_bytes = board_bytes + self._chunk_slots * slot_bytes
+        self.scratch_bytes = self._schedule.at_once * self._group_bytes
+
+    def run(
+        self,
+        sweeps: list[_Sweep],
+        steps: Steps,
+        operands: Operands,
+        tables: list[int],
+        scratch: int,
+    ) -> None:
+        config, order, schedule = self._config, self._order, self._schedule
+        slot_table = steps.keep(order.slot_table()) if config.training or config.unpadded else None
+        steps.keep(order.table)
+
+        def arguments(sweep: _Sweep, rows: range, span: tuple[int, int], own: int) -> Task:
+            row = sweep.position * order.rows + rows.start
+            h, c = (operands.states[n] + row * config.cell.state_widths[n] * 4 for n in (0, -1))
+            records = 0
+            if config.training:
+                records = (
+                    operands.records[sweep.position] + rows.start * config.cell.record().stride
+                )
+            return ForwardArguments(
+                *sweep.x,
+                *sweep.y,
+                h=h,
+                c=c,
+                scratch=own,
+                weights=tables[sweep.position],
+                row_table=order.entry(rows.start),
+                rows=len(rows),
+                steps=order.steps,
+                first_step=span[0],
+                stop_step=span[1],
+                reverse=sweep.reverse,
+                chunk_slots=self._chunk_slots,
+                attention=operands.attention.address,
+                attention_step=operands.attention.step,
+                attention_row=operands.attention.row,
+                records=records,
+                slot_table=0 if slot_table is None else address(slot_table),
+                members=schedule.members,
+                yield_function=YIELD_FUNCTION,
+            )
+
+        groups = order.groups(schedule.groups, self._chunk_slots)
+        for wave in waves([(sweep, rows) for rows in groups for sweep in sweeps], schedule.at_once):
+            starts = [scratch + n * self._group_bytes for n in range(len(wave))]
+            for span in slices(order.length(wave[0][1].start), schedule.slice_steps):
+                for start in starts if self._team else ():
+                    steps.clear(start, schedule.members * BOARD_BYTES_PER_MEMBER)
+                tasks = [arguments(*work, span, start) for work, start in zip(wave, starts)]
+                cost = (span[1] - span[0]) * (tuning.SLICE_COST // schedule.slice_steps)
+                run_teams(steps, self._function, tasks, schedule.members, cost)
 
 
 @cache.planned
-def plan(
-    config: ForwardConfig, target: Target, steps: int, rows: int, sweeps: int, thread_count: int
-) -> ForwardPlan:
-    schedule = forward_schedule(config.cell, target.isa, steps, rows, sweeps, thread_count)
-    # The kernel for a team also runs alone, so that a new length never needs new code.
-    team = any(
-        forward_schedule(config.cell, target.isa, length, rows, sweeps, thread_count).members > 1
-        for length in (1, steps, ENDLESS)
-    )
-    function = cache.load(forward.generate, config._replace(team=team), target)
-    size = forward.scratch_bytes(
-        config.cell, target.isa, schedule.group_rows, schedule.chunk_slots, schedule.members
-    )
-    return ForwardPlan(function, schedule, size, team)
-
-
-class Crew:
-    """The threads and scratch of the groups that run at once."""
-
-    def __init__(self, function: Function, schedule: Schedule, scratch_bytes: int) -> None:
-        self._function, self._members = function, schedule.members
-        self._scratch = arrays.take_scratch(schedule.at_once * scratch_bytes)
-        self._offsets = range(0, schedule.at_once * scratch_bytes, scratch_bytes)
-        self.starts = [address(self._scratch) + offset for offset in self._offsets]
-
-    def run(self, groups: Sequence[tuple[int, ...]]) -> None:
-        """Give each group's arguments, whose last is `member`, to a team."""
-        pack, members = self._function.pack, range(self._members)
-        for offset in self._offsets:
-            self._scratch[offset : offset + len(members) * BOARD_BYTES_PER_MEMBER] = 0
-        threads.run(self._function, [pack(*group[:-1], m) for group in groups for m in members])
-
-    def release(self) -> None:
-        arrays.return_scratch(self._scratch)
-
-
-def sequence_arguments(sequence: Array | None) -> tuple[int, int, int]:
-    """Its address, and the bytes between steps and between rows."""
-    if sequence is None:
-        return 0, 0, 0
-    return address(sequence), sequence.strides[0], sequence.strides[1]
-
-
-def run(
+def _scheduled(
     config: ForwardConfig,
     target: Target,
-    sweeps: Sequence[Sweep],
-    order: RowOrder,
-    attention: Array | None,
-) -> None:
-    """Run sweeps that are independent of one another."""
-    function, schedule, scratch_bytes, _ = plan(
-        config, target, order.steps, order.rows, len(sweeps), threads.usable()
-    )
-    slot_table = order.slot_table() if config.training or config.unpadded else None
-    record_bytes = config.cell.record().stride if config.training else 0
+    single_step: bool,
+    rows: int,
+    sweeps: int,
+    worth: int,
+    available: int,
+) -> _Scheduled:
+    def schedule(single_step: bool, count: int) -> Schedule:
+        return forward_schedule(config.cell, target.isa, single_step, rows, sweeps, count)
 
-    def arguments(sweep: Sweep, rows: range, first_step: int, scratch: int) -> ForwardArguments:
-        h, c = sweep.states[0], sweep.states[-1]
-        return ForwardArguments(
-            *sequence_arguments(sweep.x),
-            *sequence_arguments(sweep.y),
-            h=address(h) + rows.start * h.strides[0],
-            c=address(c) + rows.start * c.strides[0],
-            weights=sweep.weights,
-            scratch=scratch,
-            row_table=order.entry(rows.start),
-            rows=len(rows),
-            steps=order.steps,
-            first_step=first_step,
-            stop_step=min(first_step + schedule.slice_steps, order.steps),
-            reverse=sweep.reverse,
-            chunk_slots=schedule.chunk_slots,
-            attention=0 if attention is None else address(attention),
-            attention_step=0 if attention is None else attention.strides[0],
-            attention_row=0 if attention is None else attention.strides[1],
-            records=sweep.records + rows.start * record_bytes,
-            slot_table=0 if slot_table is None else address(slot_table),
-            members=schedule.members,
-            yield_function=YIELD_FUNCTION,
-        )
+    # The kernel for a team also runs alone, so that a new length never needs new code.
+    first = tuning.threads_worth(sweeps * step_cost(config.cell, rows), available)
+    own = schedule(single_step, worth)
+    team = any(s.members > 1 for s in (own, schedule(True, first), schedule(False, available)))
+    function = cache.load(forward.generate, config._replace(team=team), target)
+    return _Scheduled(function, own, team, forward.slot_bytes(config.cell, target.isa))
 
-    crew = Crew(function, schedule, scratch_bytes)
-    groups = order.groups(schedule.groups, schedule.group_rows)
-    for wave in waves([(sweep, rows) for rows in groups for sweep in sweeps], schedule.at_once):
-        for step in range(0, order.length(wave[0][1].start), schedule.slice_steps):
-            crew.run([arguments(*work, step, start) for work, start in zip(wave, crew.starts)])
-    crew.release()
+
+def _aligned(count: int, size: int) -> int:
+    return (count * size + tuning.CACHE_LINE - 1) & -tuning.CACHE_LINE

@@ -66,6 +66,17 @@ def test_repeated_shapes_run_without_python(kind, given, outputs, python_calls):
     assert len(python_calls) == 2
 
 
+@pytest.mark.parametrize("direction", ["forward", "bidirectional"])
+def test_new_lengths_run_without_python(direction, python_calls):
+    node, feeds, weights = recurrent("LSTM", shape=(40, 3, 4, 7), direction=direction)
+    model = model_of([node], feeds, weights)
+    session = session_of(model)
+    for steps in 2, 2, *range(3, 40):
+        some = feeds | {"X": feeds["X"][:steps]}
+        assert_same(session.run(None, some), on_onnxruntime(model, some))
+    assert len(python_calls) == 2
+
+
 def test_many_shapes_in_any_order(lstm):
     model, feeds = lstm
     session = session_of(model)

@@ -283,7 +283,7 @@ def test_a_process_that_may_not_map_code_tries_once(monkeypatch):
     [
         (lambda: nn.LSTMCell(64, 64), (32, 64), True, False),
         (lambda: nn.LSTMCell(64, 64), (32, 64), False, True),
-        (lambda: nn.GRUCell(16, 16), (256, 16), False, False),
+        (lambda: nn.GRUCell(16, 16), (256, 16), False, True),
         (lambda: nn.GRUCell(16, 16).bfloat16(), (1, 16), False, False),
         (lambda: nn.GRU(16, 16), (1, 8, 16), True, False),
         (lambda: nn.GRU(16, 16, batch_first=True), (1, 8, 16), True, True),

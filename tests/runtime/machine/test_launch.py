@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jitgen
-from jitgen.runtime.machine import cache, launch, recording, tuning
+from jitgen.runtime.machine import cache, launch, python_recording, tuning
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.symbols import larger, smaller
 from tests.runtime.machine.test_threads import Task, generate
@@ -146,7 +146,7 @@ def count_plan(steps, counters, runs, trips):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("runs", [2, recording.FRAME_WORDS])
+@pytest.mark.parametrize("runs", [2, python_recording.FRAME_WORDS])
 def test_each_task_runs_once_even_in_a_plan_too_long_to_record(threads, runs, monkeypatch):
     monkeypatch.setattr("jitgen.runtime.machine.threads._requested", threads)
     traced = Counted(count_plan)
@@ -156,7 +156,7 @@ def test_each_task_runs_once_even_in_a_plan_too_long_to_record(threads, runs, mo
 
 
 def test_threads_share_a_launch_while_its_traces_come_and_go(monkeypatch):
-    monkeypatch.setattr(launch, "_MOST_COMMANDS", 400)
+    monkeypatch.setattr(launch, "MOST_COMMANDS", 400)
     traced = Counted(count_plan)
 
     def count(n):

@@ -11,7 +11,11 @@ import pytest
 
 import jitgen
 from jitgen import AUGRU, GRU, LSTM, RNN
-from jitgen.runtime.ops.rnn import core, schedule
+from jitgen.kernels.system.launcher import Command, Operation
+from jitgen.runtime.machine import tuning
+from jitgen.runtime.machine.native import python_function
+from jitgen.runtime.machine.steps import Steps
+from jitgen.runtime.ops.rnn import core
 from jitgen.runtime.ops.rnn.weights import Weights
 from tests.guard import guarded
 from tests.runtime.ops.rnn.oracle import Problem, assert_within, named_gradients, named_results
@@ -261,7 +265,7 @@ def test_results_do_not_depend_on_the_thread_count(layer, steps, rows, two_threa
 
 
 def test_a_long_call_resumes_where_it_left_off(monkeypatch, two_threads):
-    monkeypatch.setattr(schedule, "_SLICE_COST", 40_000)
+    monkeypatch.setattr(tuning, "SLICE_COST", 40_000)
     problem = Problem(LSTM(11, 13, bidirectional=True, peephole=True), 23, 5, ragged=True)
     with jitgen.trace() as kernels:
         outputs, pullback = problem.layer.vjp(problem.x, problem.hx, **problem.options)
@@ -357,3 +361,18 @@ def test_the_signature_has_every_argument_with_its_default(kind):
     bound.apply_defaults()
     assert bound.arguments == layer.__getstate__()["arguments"] | {"rng": None}
     assert "lengths" in inspect.signature(layer).parameters
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_stack_releases_the_gil_once_a_frame(threads, monkeypatch):
+    monkeypatch.setattr("jitgen.runtime.machine.threads._requested", threads)
+    layer, frames = GRU(256, 256, 3), random(6, 1, 256)
+    step = layer.stream()
+    outputs = [step(frame) for frame in frames[:2]]
+    monkeypatch.delattr(Steps, "take")  # from here on, Python can run no kernel
+    outputs += [step(frame) for frame in frames[2:]]
+    commands = [Command(*row) for row in layer._launches.step._tree.root.commands.tolist()]
+    called = [command.left_offset for command in commands if command.operation == Operation.CALL]
+    assert called.count(python_function("PyEval_SaveThread")) == 1
+    monkeypatch.undo()
+    np.testing.assert_array_equal(outputs, layer(frames)[0])

@@ -15,7 +15,7 @@ def check_against_the_oracle(layer, lengths, place):
     problem.options["lengths"] = lengths
     present = np.arange(lengths[0])[:, None] < lengths
     layout = inputs.unpadded_layout(present.sum(axis=1), sum(lengths))
-    weights, scores = layer._shortcuts.weights, problem.options.get("attention")
+    weights, scores = layer._launches.weights, problem.options.get("attention")
     workspace = place(np.empty(core.workspace_bytes(weights.spec, sum(lengths)), np.uint8))
 
     def unpadded(named):
@@ -50,7 +50,7 @@ def test_several_groups_of_rows(two_threads):
 def test_memory_follows_the_slots_and_not_the_longest_row():
     sizes = [256] * 2 + [1] * 998
     layout = inputs.unpadded_layout(sizes, sum(sizes))
-    weights = GRU(16, 16, 2, rng=0)._shortcuts.weights
+    weights = GRU(16, 16, 2, rng=0)._launches.weights
     x = np.ones((sum(sizes), 16), np.float32)
     core.forward(weights, x, layout=layout)
     tracemalloc.start()
