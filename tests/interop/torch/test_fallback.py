@@ -38,6 +38,15 @@ every_module = pytest.mark.parametrize("name", MODULES)
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """PyTorch's workers would spend these tests spinning between tiny operators."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def twins(name):
     """A stock module, its accelerated copy, and an input."""
     options, shape = MODULES[name]
