@@ -80,12 +80,6 @@ def run(function: Function, tasks: Sequence[bytes]) -> None:
         _share(function, tasks, threads)
 
 
-def run_in_rounds(function: Function, tasks: Sequence[bytes], together: int) -> None:
-    """Run `together` tasks at a time, so that Python sees Ctrl-C between them."""
-    for first in range(0, len(tasks), together):
-        run(function, tasks[first : first + together])
-
-
 def _job(function: Function, tasks: Sequence[bytes], threads: int) -> bytes:
     header = _pack_job(function.address, len(tasks), len(_UNCLAIMED + tasks[0]), threads, 0)
     return _UNCLAIMED.join((header, *tasks))

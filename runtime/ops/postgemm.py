@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,17 +11,18 @@ from numpy.typing import ArrayLike
 
 from jitgen.dtypes import BF16, F32
 from jitgen.kernels.rnn.postgemm import GATES, MAX_HIDDEN, PostGemmConfig, generate
-from jitgen.runtime.machine import arrays, cache, dispatch, threads
-from jitgen.runtime.machine.arrays import Array, address
-from jitgen.runtime.machine.dispatch import Target
-from jitgen.runtime.machine.native import Function
+from jitgen.runtime.machine import cache
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
+from jitgen.runtime.machine.launch import Launch
+from jitgen.runtime.machine.sharing import share_out
+from jitgen.runtime.machine.steps import Held, Steps, View
 from jitgen.runtime.ops.checks import real_array
 
 _FLOAT32 = np.dtype(np.float32)
 _BYTE = np.dtype(np.uint8)
 _TAILS = ("auto", "masked", "scalar")
-_UNITS_PER_THREAD = 2**15  # fewer are done before another thread has started
-_UNITS_PER_CALL = 2**21  # so that Python sees Ctrl-C
+_UNIT_COST = 6
+_NAMES = "gates", "grid", "h_prev", "d_layer", "d_iter", "attention"
 
 
 class GateGradients(NamedTuple):
@@ -28,12 +30,6 @@ class GateGradients(NamedTuple):
     d_cell: Array  # (N, 3, H): dz_u, dz_r, r * dz_o
     d_h_prev: Array  # (N, H): the direct term only
     d_attention: Array | None  # (N,)
-
-
-class _Plan(NamedTuple):
-    function: Function
-    ends: tuple[int, ...]  # of each result, in their one block of memory
-    pitches: tuple[int, ...]  # the bytes of a row, for each address in the kernel's arguments
 
 
 def gru_lbr_bwd_postgemm(
@@ -58,87 +54,63 @@ def gru_lbr_bwd_postgemm(
     """
     if not isinstance(tail, str) or tail not in _TAILS:
         raise ValueError(f"tail must be one of {', '.join(map(repr, _TAILS))}; got {tail!r}")
-    gates = _checked_gates(gates)
-    batch, _, hidden = wide = gates.shape
-    dtype, shape = gates.dtype, (batch, hidden)
-    grid = _matching("grid", grid, shape, dtype)
-    h_prev = _matching("h_prev", h_prev, shape, dtype)
-    d_layer = _matching("d_layer", d_layer, shape, _FLOAT32)
-    d_iter = _matching("d_iter", d_iter, shape, _FLOAT32)
-    if attention is not None:
-        attention = _matching("attention", attention, (batch,), _FLOAT32)
-    plan = _plan(batch, hidden, dtype.itemsize, attention is not None, tail, dispatch.target())
-    gates_end, cell_end, state_end, end = plan.ends
+    given = (gates, grid, h_prev, d_layer, d_iter, attention)[: 6 - (attention is None)]
+    inputs = [a if type(a) is np.ndarray else real_array(name, a) for name, a in zip(_NAMES, given)]
+    return GateGradients(*_LAUNCH.run(tail == "scalar", *inputs))
+
+
+def _plan(steps: Steps, scalar_tail: bool, *inputs: View) -> tuple[Held | None, ...]:
+    for name, view in zip(_NAMES, inputs):
+        real_array(name, view.array and view.array.value)
+    gates = inputs[0]
+    if gates.dtype.kind in "iub":
+        raise TypeError(f"gates must hold floating-point numbers; got dtype {gates.dtype}")
+    if gates.ndim != 3 or gates.shape[1] != GATES:
+        raise ValueError(f"gates must have shape (N, 3, H); got {gates.shape}")
+    batch, hidden = gates.shape[0], int(gates.shape[2])
+    if hidden > MAX_HIDDEN:
+        raise ValueError(f"gates may have at most {MAX_HIDDEN} units; got {hidden}")
+    stored = BF16 if gates.dtype.name == BF16.numpy_name else F32
+    dtype, has_attention = NUMPY_TYPES[stored], len(inputs) == len(_NAMES)
+    wide, narrow = (batch, GATES, hidden), (batch, hidden)
+    wanted = [
+        (wide, dtype),
+        *[(narrow, dtype)] * 2,
+        *[(narrow, _FLOAT32)] * 2,
+        ((batch,), _FLOAT32),
+    ]
+    read = [_matching(steps, name, view, *form) for name, view, form in zip(_NAMES, inputs, wanted)]
 
     # One block: glibc hands several smaller ones back to the system, at a page fault per 4 KB.
-    block = arrays.aligned_empty(end, _BYTE)
-    start = address(block)
-    starts = (
-        address(gates),
-        start,
-        start + gates_end,
-        address(grid),
-        address(h_prev),
-        address(d_layer),
-        address(d_iter),
-        start + cell_end,
-        0 if attention is None else address(attention),
-        start + state_end,
-    )
+    forms = [wanted[0], wanted[0], wanted[3], wanted[5]][: 3 + has_attention]
+    row_bytes = [math.prod(shape[1:]) * kind.itemsize for shape, kind in forms]
+    *offsets, end = accumulate([batch * nbytes for nbytes in row_bytes], initial=0)
+    block = steps.aligned_empty((end,), _BYTE)
+    results = [steps.before(np.ndarray, *form, block, at) for form, at in zip(forms, offsets)]
+    written = [(block.address + at, nbytes) for at, nbytes in zip(offsets, row_bytes)]
+    attention = [read[5], written[3]] if has_attention else [(0, 0)] * 2
+    operands = read[0], *written[:2], *read[1:5], written[2], *attention
+
+    def task(first: int, stop: int) -> list[int]:
+        return [stop - first, *(start + first * nbytes for start, nbytes in operands)]
+
+    config = PostGemmConfig(hidden, stored, has_attention, "scalar" if scalar_tail else "masked")
     units = batch * hidden
-    if units < 2 * _UNITS_PER_THREAD or (units <= _UNITS_PER_CALL and threads.usable() == 1):
-        plan.function.run(plan.function.pack(batch, *starts))
-    else:
-        _run_in_parts(plan, starts, batch, hidden)
-    return GateGradients(
-        np.ndarray(wide, dtype, block),
-        np.ndarray(wide, dtype, block, gates_end),
-        np.ndarray(shape, _FLOAT32, block, cell_end),
-        None if attention is None else np.ndarray(batch, _FLOAT32, block, state_end),
+    share_out(
+        steps, cache.load(generate, config), batch, task, units * _UNIT_COST, units * _UNIT_COST
     )
+    return (*results, None)[:4]
 
 
-def _checked_gates(gates: Any) -> Array:
-    dtype = _FLOAT32
-    if type(gates) is not np.ndarray or gates.dtype is not dtype:
-        gates = real_array("gates", gates)
-        if gates.dtype.kind in "iub":
-            raise TypeError(f"gates must hold floating-point numbers; got dtype {gates.dtype}")
-        dtype = gates.dtype if gates.dtype.name == BF16.numpy_name else _FLOAT32
-    shape = gates.shape
-    if len(shape) != 3 or shape[1] != GATES:
-        raise ValueError(f"gates must have shape (N, 3, H); got {shape}")
-    if shape[2] > MAX_HIDDEN:
-        raise ValueError(f"gates may have at most {MAX_HIDDEN} units; got {shape[2]}")
-    return np.ascontiguousarray(gates, dtype)
+_LAUNCH = Launch(_plan)
 
 
-def _matching(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    if type(value) is not np.ndarray or value.dtype is not dtype:
-        value = real_array(name, value)
-    if value.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, to match gates; got {value.shape}")
-    return np.ascontiguousarray(value, dtype)
-
-
-@cache.planned
-def _plan(batch: int, hidden: int, size: int, attention: bool, tail: str, target: Target) -> _Plan:
-    dtype = BF16 if size == BF16.size else F32
-    config = PostGemmConfig(hidden, dtype, attention, "masked" if tail == "auto" else tail)
-    gates, state, gradient = GATES * hidden * size, hidden * size, hidden * F32.size
-    ends = accumulate(batch * row for row in (gates, gates, gradient, F32.size * attention))
-    pitches = [gates] * 3 + [state] * 2 + [gradient] * 3 + [F32.size] * 2
-    return _Plan(cache.load(generate, config, target), tuple(ends), tuple(pitches))
-
-
-def _run_in_parts(plan: _Plan, starts: tuple[int, ...], batch: int, hidden: int) -> None:
-    function, _, pitches = plan
-    parts = min(threads.usable(), batch * hidden // _UNITS_PER_THREAD)
-    rows = max(1, min(-(-batch // parts), _UNITS_PER_CALL // hidden))
-    tasks = [
-        function.pack(
-            min(rows, batch - row), *[start + row * pitch for start, pitch in zip(starts, pitches)]
-        )
-        for row in range(0, batch, rows)
-    ]
-    threads.run_in_rounds(function, tasks, parts)
+def _matching(
+    steps: Steps, name: str, view: View, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> tuple[int, int]:
+    """The address of the dense array, and the bytes of a row."""
+    if view.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, to match gates; got {view.shape}")
+    if view.dtype != dtype or not view.is_dense:
+        view = steps.converted(view, dtype)
+    return view.address, math.prod(shape[1:]) * dtype.itemsize

@@ -26,8 +26,6 @@ from jitgen.runtime.ops.rnn.spec import Spec, suffix
 from jitgen.runtime.ops.rnn.sweep import SequenceAt, run_teams
 from jitgen.runtime.ops.rnn.weights import Weights, rows_of
 
-_THREADED_TOTAL_BYTES = 2**18
-
 
 def by_direction(spec: Spec, sequence: Array) -> list[Array]:
     """Each direction's part of a layer's output: a half of it, or all of a sum."""
@@ -202,7 +200,7 @@ class Backprop:
     def _total(self, plan: _BackwardPlan, sweep: _BackwardSweep, sums: int, partials: int) -> None:
         cell, ending = self._spec.cell_of(sweep.layer), suffix(sweep.layer, sweep.direction)
         partial_bytes = plan.sums_offsets[-1]
-        parts = threads.usable() if partials * partial_bytes >= _THREADED_TOTAL_BYTES else 1
+        parts = tuning.threads_worth(2 * partials * partial_bytes, threads.usable())
         for product, offset, (function, panels) in zip(
             cell.products, plan.sums_offsets, plan.totals
         ):

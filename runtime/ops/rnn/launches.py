@@ -13,6 +13,7 @@ from jitgen.dtypes import F32, DType
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.steps import Steps, View
+from jitgen.runtime.ops.axes import overlap
 from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import core, inputs, sweep
 from jitgen.runtime.ops.rnn.inputs import Layout
@@ -29,7 +30,7 @@ class Launches:
         self.weights = weights
         # It takes x, hx and attention, which are arrays or None. hx may be a tuple of those.
         self.call = Launch(partial(_plan_call, weights))
-        # It takes a frame, attention, and the states that it advances.
+        # It takes a frame or a chunk, attention, out, and the states that it advances in place.
         self.step = Launch(partial(_plan_step, weights))
 
 
@@ -82,25 +83,57 @@ def _plan_call(weights: Weights, steps: Steps, x: View, hx: Any, attention: View
     return y, tuple(h_n) if len(h_n) > 1 else h_n[0]
 
 
-def _plan_step(weights: Weights, steps: Steps, x: View, scores: View | None, *states: View) -> View:
+def _plan_step(
+    weights: Weights, steps: Steps, x: View, scores: View | None, out: View | None, *states: View
+) -> View:
     spec, rows = weights.spec, int(states[0].shape[1])
-    if (shape := (rows, spec.cell.inputs)) not in (x.shape, (1, *x.shape)):
-        raise ValueError(f"x must have shape {shape}; got {x.shape}")
+    layout = chunk_layout(spec, x.shape, rows)
     real_array("x", x.array and x.array.value)
     source, target = inputs.sequence_types(spec, x.dtype)
-    x = _dense_rows(steps, x, source)
-    y = steps.aligned_empty((*x.shape[:-1], spec.outputs), NUMPY_TYPES[target])
-    if rows:
+    shape, dtype = (*x.shape[:-1], spec.outputs), NUMPY_TYPES[target]
+    if out and not (steps.is_writable(out) and out.dtype == dtype and out.shape == shape):
+        inputs.checked_out(out.array and out.array.value, shape, target)  # which says what is wrong
+    if out and out.is_dense and not any(overlap(out, view) for view in (x, scores) if view):
+        y = out
+    else:
+        y = steps.aligned_empty(shape, dtype)
+
+    def located(view: View) -> SequenceAt:
+        if view.ndim == 3 or layout.steps != 1:
+            return _time_major(layout, view)
+        return SequenceAt(view.address, 0, view.strides[0])
+
+    if x.size:
         operands = Operands(
-            SequenceAt(x.address, 0, x.strides[0]),
+            located(_dense_rows(steps, x, source)),
             source,
-            [SequenceAt(y.address, 0, y.strides[0])],
+            [located(y)],
             target,
             [state.address for state in states],
-            SequenceAt(scores.address, 0, scores.strides[1]) if scores else SequenceAt(),
+            SequenceAt(scores.address, *scores.strides) if scores else SequenceAt(),
         )
-        sweep.run_stack(steps, weights, RowOrder(1, rows, None), operands)
-    return y
+        sweep.run_stack(steps, weights, RowOrder(layout.steps, rows, None), operands)
+    if out is not None and y is not out:
+        steps.after(np.copyto, out, y)
+    return out or y
+
+
+def chunk_layout(spec: Spec, shape: tuple[int, ...], rows: int) -> Layout:
+    """Of what a stream is given: a frame of its rows, or a sequence of them as a layer takes it."""
+    frame = rows, spec.cell.inputs
+    if shape and shape[-1] == frame[1]:
+        if len(shape) == 3:
+            length, given = shape[1::-1] if spec.batch_first else shape[:2]
+            if given == rows:
+                return Layout(length, rows, True, spec.batch_first)
+        elif len(shape) == 2 and rows == 1:
+            return Layout(shape[0], 1, False, spec.batch_first)
+        elif frame in (shape, (1, *shape)):
+            return Layout(1, rows, True, spec.batch_first)
+    chunk = f"{rows}, steps" if spec.batch_first else f"steps, {rows}"
+    raise ValueError(
+        f"x must have shape {frame}, or ({chunk}, {frame[1]}) for a chunk; got {shape}"
+    )
 
 
 def _is_float(dtype: np.dtype[Any], or_type: DType = F32) -> bool:

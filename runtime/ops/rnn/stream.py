@@ -1,4 +1,4 @@
-"""Running a layer one frame at a time."""
+"""Running a layer a frame or a chunk at a time."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.checks import integer, real_array
+from jitgen.runtime.ops.checks import integer, real_array, writable
 from jitgen.runtime.ops.rnn import inputs
+from jitgen.runtime.ops.rnn.launches import chunk_layout
 
 if TYPE_CHECKING:
     from jitgen.runtime.ops.rnn.layers import _Layer
@@ -27,7 +28,7 @@ _streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
 class Stream:
-    """`step(x_t)` advances the state by one frame, with the layer's current weights.
+    """`step(x_t)` advances the state by a frame or a chunk, with the layer's current weights.
 
     Threads that share a stream take turns. Make one with `layer.stream()`.
     """
@@ -52,28 +53,64 @@ class Stream:
         # Two steps at once would mix their states.
         self._lock, self._stepping = threading.RLock(), False
 
-    def __call__(self, x: ArrayLike, attention: ArrayLike | None = None) -> Array:
-        """One frame `(batch, input_size)`; with a batch of one, `(input_size,)` too."""
+    def __call__(
+        self,
+        x: ArrayLike,
+        attention: ArrayLike | None = None,
+        *,
+        rows: Any = None,
+        out: Array | None = None,
+    ) -> Array:
+        """Advance by a frame `(batch, input_size)`, or by a chunk shaped like the layer's input.
+
+        With a batch of one, its axis may be left out. `rows` picks the rows that `x` holds, by
+        index, list or mask; the others keep their state.
+        """
         launches = self._layer._launches
         if type(x) is not np.ndarray:
             x = real_array("x", x)
+        if out is not None and type(out) is not np.ndarray:
+            writable(out)
+        picked = None if rows is None else self._picked(rows)
+        if picked is not None and len(set(picked.tolist())) < len(picked):
+            raise ValueError(f"rows must pick each row at most once; got {rows!r}")
         if attention is not None or launches.weights.spec.cell.attention:
-            attention = self._checked_attention(attention)
+            batch = self._layout.rows if picked is None else len(picked)
+            attention = self._checked_attention(attention, x.shape, batch)
         with self._lock:
             if self._stepping:
                 raise RuntimeError(_REENTERED)
             try:
                 self._stepping = True
-                return launches.step.run(x, attention, *self._states)  # type: ignore[no-any-return]
+                states = self._states
+                if picked is None and x.ndim < 3 and (x.ndim < 2 or len(x) == states[0].shape[1]):
+                    return launches.step.run(x, attention, out, *states)  # type: ignore[no-any-return]
+                # Copies, so that Ctrl-C in a long chunk leaves the state as it was.
+                index = slice(None) if picked is None else picked
+                advanced = [state[:, index].copy() for state in states]
+                y: Array = launches.step.run(x, attention, out, *advanced)
+                for state, new in zip(states, advanced):
+                    state[:, index] = new
+                return y
             finally:
                 self._stepping = False
 
-    def _checked_attention(self, attention: ArrayLike | None) -> Array | None:
-        layout = self._layout
-        if attention is not None:
+    def _picked(self, rows: Any) -> Array:
+        batch = self._layout.rows
+        try:
+            return np.arange(batch)[rows].reshape(-1)  # type: ignore[no-any-return]
+        except (IndexError, OverflowError, ValueError) as error:
+            raise ValueError(f"rows must pick from {batch} rows: {error}") from None
+
+    def _checked_attention(
+        self, attention: ArrayLike | None, shape: tuple[int, ...], rows: int
+    ) -> Array | None:
+        spec = self._layer._spec
+        layout = chunk_layout(spec, shape, rows)
+        if attention is not None and layout.steps == 1:
             scores = real_array("attention", attention).reshape(-1)
-            attention = inputs.shaped("attention", scores, (layout.rows,)).reshape(layout.shape())
-        return inputs.checked_attention(self._layer._spec, layout, attention)
+            attention = inputs.shaped("attention", scores, (rows,)).reshape(layout.shape())
+        return inputs.checked_attention(spec, layout, attention)
 
     @property
     def _layout(self) -> inputs.Layout:
@@ -97,11 +134,7 @@ class Stream:
 
     def reset(self, rows: Any = None) -> None:
         """Zero the state of all rows, or of those that an index, a list or a mask picks."""
-        batch = self._layout.rows
-        try:
-            picked = np.arange(batch)[slice(None) if rows is None else rows]
-        except (IndexError, OverflowError, ValueError) as error:
-            raise ValueError(f"rows must pick from {batch} rows: {error}") from None
+        picked = self._picked(slice(None) if rows is None else rows)
         with self._lock:
             if self._stepping:
                 raise RuntimeError(_REENTERED)

@@ -11,12 +11,11 @@ from jitgen.kernels.gemm import packing
 from jitgen.kernels.gemm.matrix import Matrix, round_up
 from jitgen.kernels.rnn.config import Product
 from jitgen.kernels.rnn.forward import CellEntry, ProductEntry
-from jitgen.runtime.machine import arrays, cache, threads
+from jitgen.runtime.machine import arrays, cache, threads, tuning
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
 
-_THREADED_PACK_BYTES = 2**18
 # Packing costs about as much as it saves on this many rows' products,
 _UNPACKED_SLOTS = 32
 _UNPACKED_MACS = 2**21  # or, for small weights, on this many multiply-adds
@@ -138,7 +137,7 @@ def _pack(matrix: Matrix, source: Array, target: Target, columns_first: bool) ->
     )
     packed = arrays.aligned_empty(matrix.nbytes, np.uint8)
     common = address(source), address(packed), matrix.depth, matrix.columns, matrix.panel_bytes
-    parts = threads.usable() if matrix.nbytes >= _THREADED_PACK_BYTES else 1
+    parts = tuning.threads_worth(2 * matrix.nbytes, threads.usable())
     bounds = [matrix.panels * part // parts for part in range(parts + 1)]
     threads.run(function, [function.pack(*common, *bounds[i : i + 2]) for i in range(parts)])
     return packed

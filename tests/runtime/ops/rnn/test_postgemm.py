@@ -10,8 +10,7 @@ import torch
 import jitgen
 from examples import models
 from jitgen.isa import isa_named
-from jitgen.runtime.machine import threads
-from jitgen.runtime.ops import postgemm
+from jitgen.runtime.machine import threads, tuning
 
 BFLOAT16 = ml_dtypes.bfloat16
 
@@ -88,7 +87,7 @@ def test_threads_and_parts_change_nothing(dtype, guard, monkeypatch):
     results = []
     for count, units_per_call in (1, 2**23), (3, 2**23), (2, 5000):
         monkeypatch.setattr(threads, "_requested", count)
-        monkeypatch.setattr(postgemm, "_UNITS_PER_CALL", units_per_call)
+        monkeypatch.setattr(tuning, "SLICE_COST", units_per_call * 2**10)
         results.append(jitgen.gru_lbr_bwd_postgemm(*inputs))
     assert_matches_autograd(results[0], inputs)
     assert len({b"".join(array.tobytes() for array in result) for result in results}) == 1
