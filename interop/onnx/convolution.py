@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jitgen
 from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Shape, Unsupported
 from jitgen.runtime.ops.conv import geometry
-from jitgen.runtime.ops.ort.tensors import NodeTensors
+from jitgen.runtime.ops.conv.layers import transposed_over
+from jitgen.runtime.ops.ort.tensors import NodeTensors, running
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations", "output_padding")
 _ATTRIBUTES = {*_PER_AXIS, "auto_pad", "group", "output_shape", "pads"}
@@ -132,7 +133,7 @@ class ConvTransposeOperator:
         last = self._last_plan
         if last and last.padding == padding:  # only `output_shape` ties it to X's size
             return last.convolve
-        return jitgen.ConvTranspose(weight, bias, **options)
+        return transposed_over(lambda: running.get().input(1), bias, **options)
 
 
 def _rank(node: NodeInfo) -> int:

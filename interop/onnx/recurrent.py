@@ -1,7 +1,6 @@
 """RNN, GRU and LSTM nodes."""
 
 from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from onnx import TensorProto
 from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Unsupported
 from jitgen.runtime.ops.ort.custom_op import computed_type
 from jitgen.runtime.ops.ort.recurrent import plan_recurrent
-from jitgen.runtime.ops.ort.tensors import NodeTensors
+from jitgen.runtime.ops.ort.tensors import NodeTensors, running
 from jitgen.runtime.ops.rnn import core
 from jitgen.runtime.ops.rnn.spec import make_spec, suffix
 from jitgen.runtime.ops.rnn.weights import Weights
@@ -24,8 +23,6 @@ _ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _ATTRIBUTES = {"activations", "clip", "direction", "hidden_size", "layout", "output_sequence"}
 _OWN_ATTRIBUTE = {"RNN": "activation_alpha", "GRU": "linear_before_reset", "LSTM": "input_forget"}
 _LEAST_PRODUCTS = 2**25  # for a call that must enter Python
-
-_running: ContextVar[NodeTensors] = ContextVar("running")
 
 
 class _Place(NamedTuple):
@@ -42,7 +39,7 @@ class _NodeParameters(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         position, part, order = self._places[name]
-        array: Array = _running.get().input(position)[part]
+        array: Array = running.get().input(position)[part]
         return array.reshape(len(order), -1)[order].reshape(array.shape)
 
     def __iter__(self) -> Iterator[str]:
@@ -101,7 +98,6 @@ class RecurrentOperator:
         return None if self._launches or _products(node) >= _LEAST_PRODUCTS else NOT_WORTH_IT
 
     def __call__(self, tensors: NodeTensors) -> None:
-        _running.set(tensors)
         x, lengths, h, c = map(tensors.input, (_X, _LENGTHS, _H, _C))
         weights = self._weights or self._prepare(tensors)
         if x.ndim != 3:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,14 +25,14 @@ _STATE_VERSION = 1
 class PackedParameters:
     """A `core.Packer` that packs once for each layout that it is asked for."""
 
-    def __init__(self, parameters: Parameters) -> None:
-        self.parameters = parameters
+    def __init__(self, read: Callable[[], Parameters]) -> None:
+        self._read = read
         self._packed: dict[Hashable, Array] = {}
 
     def __call__(self, steps: Steps, planner: ConvPlanner, _transformed: bool) -> int:
         key = planner.config.layer, planner.pipeline.packing
         if (packed := self._packed.get(key)) is None:  # threads that race each pack the same bytes
-            packed = self._packed.setdefault(key, planner.weights.packed(self.parameters))
+            packed = self._packed.setdefault(key, planner.weights.packed(self._read()))
         return arrays.address(steps.keep(packed))
 
 
@@ -50,9 +50,9 @@ class _Layer:
         self._spec, parameters = specs.describe(
             weight, bias, groups, options, pre_ops=pre_ops, post_ops=post_ops, **others
         )
-        self._parameters = parameters._replace(weight=np.array(weight, order="C"))
+        self._parameters = own = parameters._replace(weight=np.array(weight, order="C"))
         self._pre_ops, self._post_ops = tuple(pre_ops), tuple(post_ops)
-        self._launch = Launch(partial(core.plan, self._spec, PackedParameters(self._parameters)))
+        self._launch = Launch(partial(core.plan, self._spec, PackedParameters(lambda: own)))
 
     def __call__(
         self, x: ArrayLike, out: Array | None = None, *, residual: ArrayLike | None = None
@@ -172,3 +172,22 @@ class ConvTranspose(_Layer):
             scale=scale,
             out_dtype=out_dtype,
         )
+
+
+def transposed_over(
+    read_weight: Callable[[], Array], bias: Array | None, groups: int, **options: Any
+) -> Callable[..., Array]:
+    """Like a `ConvTranspose` that keeps only packed weights, and reads the others to pack them."""
+    weight = specs.checked_weight(read_weight())
+    spec, (_, biases, _) = specs.describe(
+        *(weight, bias, groups, geometry.options(weight.ndim - 2, **options)),
+        transposed=True,
+        channels_last=False,
+        algorithm="auto",
+        precision="highest",
+        scale=None,
+        out_dtype=None,
+    )
+    packer = PackedParameters(lambda: Parameters(read_weight(), biases, None))
+    launch = Launch(partial(core.plan, spec, packer))
+    return lambda x, out=None: launch.run(*core.arguments_of(x, out, None))

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from jitgen.kernels.system import launcher
-from jitgen.runtime.machine import dispatch
+from jitgen.runtime.machine import dispatch, threads
 from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.pages import ExecutablePages
 from jitgen.runtime.ops.ort import c_api, callbacks, library
@@ -53,7 +53,9 @@ def check_available() -> None:
         raise OSError(f"this needs Linux on x86-64, not {sys.platform} on {platform.machine()}")
     ExecutablePages(_RET)  # a process may give up this right at any time
     _library_path()
-    dispatch.target()  # the first call runs generated code, and each run makes one
+    # These map code when first called, and a run calls them before it can fall back.
+    dispatch.target()
+    threads.join_kernel()
 
 
 def register(options: Any) -> None:

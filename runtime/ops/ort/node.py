@@ -8,7 +8,7 @@ from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.pool import MAX_THREADS
 from jitgen.runtime.ops.ort.c_api import OrtApi
 from jitgen.runtime.ops.ort.node_launch import NodeLaunch
-from jitgen.runtime.ops.ort.tensors import NodePorts, NodeTensors
+from jitgen.runtime.ops.ort.tensors import NodePorts, NodeTensors, running
 
 nodes_by_key: weakref.WeakValueDictionary[int, "CustomNode"] = weakref.WeakValueDictionary()
 
@@ -38,6 +38,7 @@ class CustomNode:
             assert self._launch
             tensors = NodeTensors(api, self._ports, self._threads, self._launch.run)
         tensors.context, tensors.missed = context, missed
+        running.set(tensors)
         token = threads.hosts.set(tensors.hosts)
         try:
             self._operator(tensors)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from mmap import PAGESIZE
 from typing import Any, NamedTuple
@@ -18,6 +19,10 @@ _MADV_PAGEOUT = 21
 _MOST_AXES = 64  # NumPy's limit
 _ORIGIN = 1  # NumPy takes a buffer at address 0 for no buffer
 _MEMORY = memoryview(ffi.buffer(ffi.cast("char *", _ORIGIN), 2**62))
+
+
+# This thread's call, for a packer that reads a node's weights only when it needs them.
+running: ContextVar["NodeTensors"] = ContextVar("running")
 
 
 class NodePorts(NamedTuple):

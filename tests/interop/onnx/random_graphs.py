@@ -122,7 +122,7 @@ class GraphBuilder:
         array, kind = self.owner.normal(shape, dtype, 0.4), self.random.randrange(6)
         if kind == 0:
             return self.node("Neg", self.constant(array))
-        if kind == 1 and (dtype == SINGLE or not self.depth):  # others crash ONNX Runtime 1.32
+        if kind == 1:
             name = self.owner.input(-array, shape)
             self.owner.main.initializers.append(numpy_helper.from_array(array, name))
             return name

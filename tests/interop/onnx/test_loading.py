@@ -148,14 +148,24 @@ def test_a_truncated_model_gets_onnxruntimes_error(kept):
         InferenceSession(model_of([node], feeds, weights).SerializeToString()[:kept], options())
 
 
-@pytest.mark.parametrize("input_forget", [0, 1], ids=["taken", "declined"])
-def test_each_weight_is_in_memory_once(input_forget, tmp_path):
-    layers = [f"Y{layer}" for layer in range(12)]
-    _, feeds, weights = recurrent("LSTM", "", (1, 1, 512, 512))
-    attributes = {"hidden_size": 512, "input_forget": input_forget}
-    nodes = [helper.make_node("LSTM", ["X", f"W{y}", f"R{y}"], [y], **attributes) for y in layers]
-    own = {name + y: array for name, array in weights.items() for y in layers}
-    onnx.save(model_of(nodes, feeds, own, layers), path := tmp_path / "model.onnx")
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "attributes", "taken"),
+    [
+        ("LSTM", [(1, 2048, 512)] * 2, {"hidden_size": 512}, 12),
+        ("LSTM", [(1, 2048, 512)] * 2, {"hidden_size": 512, "input_forget": 1}, 0),
+        ("ConvTranspose", [(512, 512, 8)], {"strides": [8]}, 12),
+    ],
+)
+def test_each_weight_is_in_memory_once(op_type, shapes, attributes, taken, tmp_path):
+    x = np.ones((1, 512, 512), np.float32)
+    for name, layers in ("one", 1), ("many", 12):
+        nodes, weights = [], {}
+        for layer in range(layers):
+            own = {f"W{layer}.{i}": np.zeros(shape, np.float32) for i, shape in enumerate(shapes)}
+            nodes.append(helper.make_node(op_type, ["X", *own], [f"Y{layer}"], **attributes))
+            weights |= own
+        outputs = [node.output[0] for node in nodes]
+        onnx.save(model_of(nodes, {"X": x}, weights, outputs), tmp_path / name)
     source = f"""
         from tests.interop.onnx.models import *
 
@@ -163,12 +173,13 @@ def test_each_weight_is_in_memory_once(input_forget, tmp_path):
             with open("/proc/self/status") as status:
                 return 1024 * next(int(line.split()[1]) for line in status if "VmHWM" in line)
 
-        node, feeds, weights = recurrent("LSTM", "", (1, 1, 512, 512))
-        session_of(model_of([node], feeds, weights)).run(None, feeds)  # generates the kernels
-        before, session = peak(), InferenceSession({str(path)!r}, options())
-        session.run(None, feeds)
+        feeds = {{"X": np.ones({(1, 1, 512) if op_type == "LSTM" else (1, 512, 1)}, np.float32)}}
+        for name in "one", "many":  # the first generates the kernels
+            before = peak()
+            session = InferenceSession({str(tmp_path)!r} + "/" + name, options(), take="all")
+            session.run(None, feeds)
         print(len(session.jitgen_nodes), peak() - before)
     """
-    taken, growth = map(int, run_python(source).split())
-    assert taken == (0 if input_forget else len(layers))
-    assert growth < 1.5 * path.stat().st_size
+    nodes, growth = map(int, run_python(source).split())
+    assert nodes == taken
+    assert growth < 1.5 * (tmp_path / "many").stat().st_size

@@ -229,11 +229,10 @@ def test_which_convolutions_are_taken_by_default(shape, taken):
 
 
 @pytest.mark.parametrize(
-    ("direction", "steps", "taken"),
-    [("forward", 1, True), ("bidirectional", 1, False), ("bidirectional", 1000, True)],
+    ("given", "steps", "taken"), [("B", 1, True), ("lengths", 1, False), ("lengths", 1000, True)]
 )
-def test_which_recurrent_nodes_are_taken_by_default(direction, steps, taken):
-    node, feeds, weights = recurrent("GRU", "B", (1, 1, 64, 64), direction=direction)
+def test_which_recurrent_nodes_are_taken_by_default(given, steps, taken):
+    node, feeds, weights = recurrent("GRU", given, (1, 1, 64, 64), direction="bidirectional")
     assert taken_by_default(model_of([node], feeds, weights), [steps, 1, 64]) == taken
 
 

@@ -11,6 +11,8 @@ from tests.interop.onnx.random_graphs import RandomModel
 
 LEVELS = onnxruntime.GraphOptimizationLevel
 QUICK, LONG = 40, 1000
+# This pass crashes ONNX Runtime 1.32 on some float16 graphs, with or without jitgen.
+SAFE = {"disabled_optimizers": ["MatmulTransposeFusion"]}
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # as a hand-back would give
 
@@ -44,7 +46,7 @@ def test_random_graph(seed, tmp_path, monkeypatch):
         return tmp_path / name
 
     def run_on_onnxruntime(path):
-        return onnxruntime.InferenceSession(path, chosen).run(None, case.feeds)
+        return onnxruntime.InferenceSession(path, chosen, **SAFE).run(None, case.feeds)
 
     paths = [saved(case.model, "true.onnx"), saved(case.stale, "stale.onnx")]
     expected = run_on_onnxruntime(paths[0])
@@ -55,8 +57,8 @@ def test_random_graph(seed, tmp_path, monkeypatch):
     path = paths[0] if misled else paths[1]
 
     for take in "all", "auto":
-        session = InferenceSession(path, chosen, take=take)
+        session = InferenceSession(path, chosen, take=take, **SAFE)
         assert take == "auto" or (session.jitgen_nodes and not session.declined_nodes)
-        for _ in range(3):  # the third may be replayed
+        for _ in range(3):  # later runs may not enter Python
             found = session.run(None, case.feeds)
             assert agree(found, expected, tolerance), (found, expected)
