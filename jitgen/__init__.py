@@ -32,6 +32,7 @@ _EXPORTS = {
     "Binary": "jitgen.runtime.ops.post_ops",
     "CellFunction": "jitgen.runtime.ops.rnn.cell_function",
     "Conv": "jitgen.runtime.ops.conv.layers",
+    "ConvStream": "jitgen.runtime.ops.conv.stream",
     "ConvTranspose": "jitgen.runtime.ops.conv.layers",
     "Eltwise": "jitgen.runtime.ops.post_ops",
     "GRU": "jitgen.runtime.ops.rnn.layers",
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.conv.api import conv_transpose as conv_transpose
     from jitgen.runtime.ops.conv.layers import Conv as Conv
     from jitgen.runtime.ops.conv.layers import ConvTranspose as ConvTranspose
+    from jitgen.runtime.ops.conv.stream import ConvStream as ConvStream
     from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans
     from jitgen.runtime.ops.custom.elementwise import elementwise as elementwise
     from jitgen.runtime.ops.custom.whole import custom_kernel as custom_kernel
@@ -102,7 +104,7 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.rnn.stream import Stream as Stream
 else:
     # Those two are there for pickles to name.
-    __all__ = [name for name in _EXPORTS if name not in ("CellFunction", "Stream")]
+    __all__ = [name for name in _EXPORTS if name not in ("CellFunction", "ConvStream", "Stream")]
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:

@@ -16,6 +16,7 @@ from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.ops.conv import core, geometry, specs
 from jitgen.runtime.ops.conv.geometry import Padding, PerAxis
 from jitgen.runtime.ops.conv.planning import ConvPlanner
+from jitgen.runtime.ops.conv.stream import ConvStream
 from jitgen.runtime.ops.conv.weights import Parameters
 from jitgen.runtime.ops.post_ops import PostOp
 
@@ -52,7 +53,8 @@ class _Layer:
         )
         self._parameters = own = parameters._replace(weight=np.array(weight, order="C"))
         self._pre_ops, self._post_ops = tuple(pre_ops), tuple(post_ops)
-        self._launch = Launch(partial(core.plan, self._spec, PackedParameters(lambda: own)))
+        self._packer = PackedParameters(lambda: own)
+        self._launch = Launch(partial(core.plan, self._spec, self._packer))
 
     def __call__(
         self, x: ArrayLike, out: Array | None = None, *, residual: ArrayLike | None = None
@@ -60,6 +62,18 @@ class _Layer:
         """`residual` has the result's shape, and is added before the post-ops."""
         arguments = core.arguments_of(x, out, residual, self._pre_ops, self._post_ops)
         return self._launch.run(*arguments)  # type: ignore[no-any-return]
+
+    def stream(self) -> ConvStream:
+        """A function of one chunk of a signal, whose time is the first spatial axis."""
+        return ConvStream(self)
+
+    def _padded_in_time(self, before: int, after: int) -> _Layer:
+        """A layer with the same packed weights, and this padding on its first axis."""
+        options, layer = self._spec.options, object.__new__(_Layer)
+        options = options._replace(padding=((before, after), *options.padding[1:]))
+        vars(layer).update(vars(self), _spec=self._spec._replace(options=options))
+        layer._launch = Launch(partial(core.plan, layer._spec, self._packer))
+        return layer
 
     def _geometry(self) -> dict[str, Any]:
         spec = self._spec
