@@ -45,6 +45,7 @@ _EXPORTS = {
     "cell": "jitgen.runtime.ops.rnn.cell_function",
     "conv": "jitgen.runtime.ops.conv.api",
     "conv_backward_data": "jitgen.runtime.ops.conv.api",
+    "conv_backward_weights": "jitgen.runtime.ops.conv.weight_gradient",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "conv_transpose": "jitgen.runtime.ops.conv.api",
     "custom_kernel": "jitgen.runtime.ops.custom.whole",
@@ -80,6 +81,9 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.conv.layers import ConvTranspose as ConvTranspose
     from jitgen.runtime.ops.conv.stream import ConvStream as ConvStream
     from jitgen.runtime.ops.conv.trans import conv_bwd_trans as conv_bwd_trans
+    from jitgen.runtime.ops.conv.weight_gradient import (
+        conv_backward_weights as conv_backward_weights,
+    )
     from jitgen.runtime.ops.custom.elementwise import elementwise as elementwise
     from jitgen.runtime.ops.custom.whole import custom_kernel as custom_kernel
     from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth

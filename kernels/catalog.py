@@ -99,7 +99,7 @@ def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
     return generate(config, isa)
 
 
-def _convolution(name: str, summary: str, *, transposed: bool) -> None:
+def _convolution(name: str, summary: str) -> None:
     @_entry(
         name,
         f"{summary}, for any batch and image size",
@@ -112,7 +112,7 @@ def _convolution(name: str, summary: str, *, transposed: bool) -> None:
         Option(
             "path", "channels", "what lanes hold", ("channels", "depthwise", "planar", "spread")
         ),
-        Option("taps", 16, "of the spread path's kernel", highest=256),
+        Option("taps", 16, "of the spread path, or a direct weight gradient", highest=256),
         Option("algorithm", "direct", "of the channels path in f32", ("direct", "toom-cook")),
         Option("tile_outputs", 4, "m in Toom-Cook's F(m, r)", lowest=2, highest=6),
         Option("tile_taps", 3, "r in Toom-Cook's F(m, r)", lowest=2, highest=7),
@@ -131,8 +131,8 @@ def _convolution(name: str, summary: str, *, transposed: bool) -> None:
         tile_outputs: int,
         tile_taps: int,
     ) -> Kernel:
+        from jitgen.kernels.conv import convolution, weight_gradient
         from jitgen.kernels.conv.config import ConvConfig, Layer, Path, ToomCook
-        from jitgen.kernels.conv.convolution import generate
         from jitgen.kernels.conv.transforms import Transform
 
         source, last = dtype_named(dtype), layout == "last"
@@ -148,11 +148,19 @@ def _convolution(name: str, summary: str, *, transposed: bool) -> None:
                 raise ValueError("--algorithm toom-cook needs --path channels and --dtype f32")
             transforms = Transform(), *[Transform(tile_outputs, tile_taps)] * 2
             layer = layer._replace(toom_cook=ToomCook(transforms[-rank:], 1))
-        return generate(ConvConfig(layer, rank, transposed, source, result, last, last), isa)
+        config = ConvConfig(layer, rank, name == "conv-transpose", source, result, last, last)
+        if name != "conv-backward-weights":
+            return convolution.generate(config, isa)
+        if path not in ("channels", "depthwise") or not source.is_float:
+            raise ValueError(f"{name} needs --path channels or depthwise, and a float --dtype")
+        method = layer.toom_cook or ToomCook((Transform(),) * rank, taps)
+        layer = layer._replace(weights=dtype_named("f32"), toom_cook=method)
+        return weight_gradient.generate(config._replace(layer=layer), isa)
 
 
-_convolution("conv", "a convolution", transposed=False)
-_convolution("conv-transpose", "a transposed convolution", transposed=True)
+_convolution("conv", "a convolution")
+_convolution("conv-transpose", "a transposed convolution")
+_convolution("conv-backward-weights", "a convolution's weight gradient")
 
 
 def _recurrent(name: str, summary: str, *own: Option) -> None:

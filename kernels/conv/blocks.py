@@ -53,8 +53,7 @@ class Block:
 
     def __init__(self, asm: Assembler, config: ConvConfig, number: Int) -> None:
         self.asm = asm
-        axes, inputs = config.rank + 1, 1 + len(config.pre_ops.varies)
-        kinds = [Axis] * axes + [ArrayRecord] * (inputs + 1 + len(config.post_ops.varies))
+        axes, inputs, kinds = config.rank + 1, 1 + len(config.pre_ops.varies), _records(config)
         offsets = accumulate([layout(kind).size for kind in (ConvArguments, *kinds)])
         records = [Record(asm, kind, offset) for kind, offset in zip(kinds, offsets)]
         self.axes, views = records[:axes], records[axes:]
@@ -129,6 +128,15 @@ class Block:
                 count = divided_up(extent - number, axis.phases)
                 _list_phase(asm, axis, number, position, count, end)
             asm.MOV(end.at().sized(8), 0)
+
+
+def arguments_bytes(config: ConvConfig) -> int:
+    return sum(layout(kind).size for kind in (ConvArguments, *_records(config)))
+
+
+def _records(config: ConvConfig) -> list[ArgumentType]:
+    arrays = 2 + len(config.pre_ops.varies) + len(config.post_ops.varies)
+    return [*[Axis] * (config.rank + 1), *[ArrayRecord] * arrays]
 
 
 def phase_of(axis: Record | Arguments, number: Int) -> Arguments:

@@ -12,8 +12,8 @@ from jitgen.kernels.gemm.formats import Format, format_for
 from jitgen.kernels.gemm.tile import CACHE_LINE
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+WIDEST_SECTION = 128  # channels
 
-_WIDEST_SECTION = 128
 _PLANAR_ROWS = 4
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
@@ -31,10 +31,15 @@ class Path(Enum):
 class ToomCook(NamedTuple):
     transforms: tuple[Transform, ...]  # for each spatial axis
     tap_groups: int  # each is transformed on its own, and lengthens the products' depth
+    input_phases: int = 1  # of the last axis: its stride, if it is transformed
 
     @property
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
+
+    def __str__(self) -> str:
+        used = " x ".join(str(transform) for transform in self.transforms if transform.points > 1)
+        return f"Toom-Cook {used}; tap groups: {self.tap_groups}" if used else "direct method"
 
 
 class Layer(NamedTuple):
@@ -194,16 +199,46 @@ class Pipeline(NamedTuple):
         tiling = self.packing
         if tiling.path is Path.PLANAR:
             return 4
+        if self.adjacent_groups > 1:
+            return 4 * tiling.depth
         pitch = round_up(tiling.input_channels, tiling.format.lanes) * tiling.staged.size
         return _unaliased(self.products_bytes + (pitch if self.stages else 0))
 
+    # What follows is for Toom-Cook.
+
+    @property
+    def toom_cook(self) -> ToomCook:
+        assert self.config.layer.toom_cook is not None
+        return self.config.layer.toom_cook
+
+    @property
+    def adjacent_groups(self) -> int:
+        """Narrow pixels are staged without gaps, so that a vector holds several tap groups."""
+        method, tiling = self.config.layer.toom_cook, self.tiling
+        return method.input_phases if method and tiling.depth < tiling.format.lanes else 1
+
     @property
     def transformed_pitch(self) -> int:
-        """The bytes of one Toom-Cook tile's inputs at one point. They are stored in vectors."""
-        toom_cook, depth = self.config.layer.toom_cook, self.tiling.depth
-        assert toom_cook is not None
-        values = (toom_cook.tap_groups - 1) * depth + round_up(depth, self.tiling.format.lanes)
-        return _unaliased(round_up(4 * values, CACHE_LINE))
+        """The bytes of one tile's inputs at one point, which are stored in whole vectors."""
+        depth, lanes = self.tiling.depth, self.tiling.format.lanes
+        values = self.toom_cook.tap_groups * depth + -(self.adjacent_groups * depth) % lanes
+        return _unaliased(round_up(4 * values, CACHE_LINE), _ALIASING_PITCH // 2)
+
+    @property
+    def products_pitch(self) -> int:
+        """The bytes of one tile's products at one point."""
+        return _unaliased(self.tiling.buffer_pitch, _ALIASING_PITCH // 4)
+
+    @property
+    def between_passes_pitch(self) -> int:
+        """The bytes of each point of a tile that is transformed along one of its two axes."""
+        channels = max(self.adjacent_groups * self.tiling.depth, self.tiling.section)
+        return round_up(4 * channels, CACHE_LINE) | CACHE_LINE
+
+    @property
+    def transformed_panel_bytes(self) -> int:
+        """The size of one panel's weights at one point."""
+        return self.toom_cook.tap_groups * self.tiling.depth * self.tiling.step_bytes
 
 
 def pipeline_for(config: ConvConfig, isa: Isa) -> Pipeline:
@@ -234,7 +269,7 @@ def _tiling(layer: Layer, isa: Isa) -> Tiling:
     format = format_for(F32 if weights.is_float else S16, isa)
     if path is Path.DEPTHWISE:
         format = _narrowed(format, groups)._replace(vectors=4 if isa.avx512 else 2)
-        section = _even_share(groups, _WIDEST_SECTION, format.lanes)
+        section = _even_share(groups, WIDEST_SECTION, format.lanes)
         return Tiling(path, format, 1, 1, groups, section, section)
     section = _even_share(columns, _PLANAR_ROWS, 1)
     if section == 1:  # bound by unaligned loads, and every one of 64 bytes would split a line
@@ -249,7 +284,7 @@ def _channels_tiling(layer: Layer, isa: Isa) -> Tiling:
     groups, depth, columns = layer[:3]
     format = _narrowed(format_of(layer, isa), columns)
     panel = _even_share(columns, format.lanes * (4 if isa.avx512 else 2), format.lanes)
-    section = _even_share(columns, _WIDEST_SECTION, panel)
+    section = _even_share(columns, WIDEST_SECTION, panel)
     format = format._replace(vectors=panel // format.lanes)
     return Tiling(Path.CHANNELS, format, groups, depth, columns, panel, section)
 
@@ -259,7 +294,7 @@ def _bundled(tiling: Tiling) -> Tiling:
     _, _, groups, depth, columns, panel, *_ = tiling
     if columns != panel or depth % tiling.lane_group:
         return tiling
-    most = max(1, _WIDEST_SECTION // max(depth, columns))
+    most = max(1, WIDEST_SECTION // max(depth, columns))
     bundle = max(count for count in range(1, most + 1) if groups % count == 0)
     section = bundle * columns
     return tiling._replace(groups=groups // bundle, columns=section, section=section, bundle=bundle)
@@ -276,5 +311,5 @@ def _even_share(total: int, most: int, unit: int) -> int:
     return round_up(-(-total // parts), unit)
 
 
-def _unaliased(pitch: int) -> int:
-    return pitch + CACHE_LINE * (pitch % _ALIASING_PITCH == 0)
+def _unaliased(pitch: int, aliasing: int = _ALIASING_PITCH) -> int:
+    return pitch + CACHE_LINE * (pitch % aliasing == 0)

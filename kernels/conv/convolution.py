@@ -1,7 +1,6 @@
 """The convolution kernel, forward or transposed. It takes blocks until none is left."""
 
 from jitgen.asm.assembler import Assembler, Kernel
-from jitgen.asm.scalars import Int
 from jitgen.isa import Isa
 from jitgen.kernels.conv import toom_cook
 from jitgen.kernels.conv.arguments import ConvArguments
@@ -23,14 +22,13 @@ def generate(config: ConvConfig, isa: Isa) -> Kernel:
     for number in claimed_items(asm):
         item = Item(asm, pipeline, number)
         if pipeline.stages and tiling.path is Path.DEPTHWISE:
-            for columns in item.widths():
-                stage(item, columns)
+            stage(item)
         elif pipeline.stages:
             wanted = number - item.place_in_group  # a group's sections all read the same input
             with asm.when(wanted != in_scratch, "already_staged"):
-                stage(item, tiling.input_channels)
+                stage(item)
                 in_scratch.set(wanted)
-        ahead = _prefetcher(item, number)
+        ahead = _prefetcher(item)
         if tiling.path is Path.SPREAD:
             spread(item, ahead)
         if config.layer.toom_cook:
@@ -44,34 +42,17 @@ def generate(config: ConvConfig, isa: Isa) -> Kernel:
     return asm.finish()
 
 
-def _prefetcher(item: Item, number: Int) -> Prefetcher:
-    asm, pipeline, block = item.asm, item.pipeline, item.block
-    config, tiling, _ = pipeline
-    ahead = Prefetcher(asm, block.scratch("chunks"))
+def _prefetcher(item: Item) -> Prefetcher:
+    asm, pipeline, tiling = item.asm, item.pipeline, item.pipeline.tiling
+    ahead = Prefetcher(asm, item.block.scratch("chunks"))
     if tiling.path is Path.DEPTHWISE:  # its tiles are bound by memory themselves
         return ahead
     with asm.when(asm.args.prefetches != 0, "cached"):
         asm.comment("list this item's output and the next one's input, to prefetch them")
         if pipeline.buffers or tiling.path is not Path.CHANNELS:
-            extents, columns = block.extents(), min(tiling.section, tiling.columns)
-            for view, pixels, varies in zip(
-                block.outputs, item.outputs(), (True, *config.post_ops.varies), strict=True
-            ):
-                if varies:
-                    with asm.when(view.channel_step * pixels.steps[-1] != 0, "broadcast"):
-                        ahead.add(
-                            pixels, extents, columns, view["channel_step"], config.result_last
-                        )
-        following = Item(asm, pipeline, number + 1)
+            item.prefetch_outputs(ahead)
+        following = Item(asm, pipeline, item.number + 1)
         with asm.when(following.place_in_group == 0, "same_input"):
-            origins, extents, source = [], [], block.inputs[0]
-            for axis, start in zip(block.axes, following.block.scaled_positions("stride")):
-                start += axis.shifts.at()
-                origins.append(start.at_least(0))
-                extents.append((start + axis["window"]).at_most(axis["inputs"]) - origins[-1])
-            pixels = block.cursor(source, following.input_channel, origins)
-            extents = [extent.at_least(0) for extent in extents]
-            channels = tiling.input_channels
-            ahead.add(pixels, extents, channels, source["channel_step"], config.source_last)
+            following.prefetch_inputs(ahead)
         ahead.close()
     return ahead

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
+from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer, Source
 
 ENTRY_BYTES = 2 * FIELD_BYTES  # of a list of pixels or taps
@@ -32,6 +33,8 @@ def walk(asm: Assembler, counts: Sequence[Integer], *cursors: Cursor) -> Iterato
         return
     inner = [Cursor(place, cursor.steps[1:]) for place, cursor in zip(here, cursors, strict=True)]
     steps = [cursor.steps[0] for cursor in cursors]
+    if len(counts) == 1:
+        steps = [asm.integer(step) if isinstance(step, Memory) else step for step in steps]
     with asm.repeat(counts[0], "walk"):
         yield from walk(asm, counts[1:], *inner) if counts[1:] else [here]
         for place, step in zip(here, steps, strict=True):

@@ -9,6 +9,7 @@ from jitgen.kernels.conv.arguments import COUNTER_BYTES
 from jitgen.kernels.conv.blocks import Block
 from jitgen.kernels.conv.config import Path, Pipeline
 from jitgen.kernels.conv.cursors import Cursor
+from jitgen.kernels.conv.prefetching import Prefetcher
 
 
 class Item:
@@ -16,6 +17,7 @@ class Item:
 
     def __init__(self, asm: Assembler, pipeline: Pipeline, number: Int) -> None:
         self.asm, self.pipeline, tiling = asm, pipeline, pipeline.tiling
+        self.number = number
         block_number, self.section = divmod(number, tiling.groups * tiling.sections)
         self.group, self.place_in_group = divmod(self.section, tiling.sections)
         self.block = Block(asm, pipeline.config, block_number)
@@ -45,6 +47,26 @@ class Item:
         """The block's place in the result, and then in each post-op operand."""
         origins = self.block.scaled_positions("phases")
         return [self.block.cursor(view, self.channel, origins) for view in self.block.outputs]
+
+    def prefetch_inputs(self, ahead: Prefetcher) -> None:
+        (config, tiling, _), block = self.pipeline, self.block
+        origins, extents, source = [], [], block.inputs[0]
+        for axis, start in zip(block.axes, block.scaled_positions("stride"), strict=True):
+            start += axis.shifts.at()
+            origins.append(start.at_least(0))
+            stop = (start + axis["window"]).at_most(axis["inputs"])
+            extents.append((stop - origins[-1]).at_least(0))
+        pixels, step = block.cursor(source, self.input_channel, origins), source["channel_step"]
+        ahead.add(pixels, extents, tiling.input_channels, step, config.source_last)
+
+    def prefetch_outputs(self, ahead: Prefetcher) -> None:
+        """The result, and the operands that are as large."""
+        (config, tiling, _), extents = self.pipeline, self.block.extents()
+        columns, vary = min(tiling.section, tiling.columns), (True, *config.post_ops.varies)
+        for view, pixels, varies in zip(self.block.outputs, self.outputs(), vary, strict=True):
+            if varies:
+                with self.asm.when(view.channel_step * pixels.steps[-1] != 0, "broadcast"):
+                    ahead.add(pixels, extents, columns, view["channel_step"], config.result_last)
 
 
 def claimed_items(asm: Assembler) -> Iterator[Int]:

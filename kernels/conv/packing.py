@@ -1,5 +1,9 @@
-"""The kernels that pack weights as a `Tiling` describes, and transform them for Toom-Cook."""
+"""The kernels that pack weights as a `Tiling` describes, and transform them for Toom-Cook.
 
+Run backwards, they turn the sums of a weight gradient into PyTorch's layout.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitgen.asm.arguments import layout
@@ -9,20 +13,26 @@ from jitgen.dtypes import F32, U8
 from jitgen.isa import Isa
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Tiling
+from jitgen.kernels.conv.toom_cook import any_bits
 from jitgen.simd.loops import Array, spans
-from jitgen.simd.vectors import Vectors
+from jitgen.simd.vectors import Vec, Vectors
 
 _COLUMNS_PER_TRIP = 16
 _VECTORS_PER_TRIP = 8
 
 
+class PackConfig(NamedTuple):
+    tiling: Tiling
+    backwards: bool = False
+
+
 class PackArguments(NamedTuple):
     first: int  # panels, counted through all the groups
     stop: int
-    source: int
-    target: int
+    weights: int
+    packed: int
     taps: int
-    group_step: int  # in the source
+    group_step: int  # in the weights
     column_step: int
     depth_step: int
     tap_step: int
@@ -31,42 +41,47 @@ class PackArguments(NamedTuple):
 class TransformArguments(NamedTuple):
     first: int  # panels, counted through all the groups
     stop: int
-    source: int  # packed weights
-    target: int
-    source_panel_bytes: int
+    packed: int
+    transformed: int
+    packed_panel_bytes: int
     panel_bytes: int  # at one point
     section_bytes: int
     combinations: int  # the address of the first
     combinations_end: int
+    # Backwards, several parts of transformed weights are added up.
+    parts: int = 1
+    part_bytes: int = 0
+    not_finite: int = 0  # the address of a word that is set if any result is not
 
 
 class Combination(NamedTuple):
-    """The weights of one phase, point and tap group, as a sum of the `Term`s that follow."""
+    """A panel's weights at one offset, as a sum of the `Term`s that follow."""
 
     target: int
     terms: int
 
 
 class Term(NamedTuple):
-    source: int  # the offset of a tap
+    source: int
     factor: float
 
 
-def generate(tiling: Tiling, isa: Isa) -> Kernel:
-    asm = Assembler("conv_pack", isa, PackArguments)
+def generate(config: PackConfig, isa: Isa) -> Kernel:
+    tiling = config.tiling
+    asm = Assembler("conv_unpack" if config.backwards else "conv_pack", isa, PackArguments)
     args, group_columns = asm.args, tiling.columns // tiling.bundle
     whole_steps, odd_rows = divmod(tiling.depth, tiling.lane_group)
     for number in asm.range(args["first"], args["stop"], name="panels"):
         group, place = divmod(number, tiling.panels // tiling.bundle)
         first_column = place * tiling.panel
-        source = group * args["group_step"] + first_column * args["column_step"] + args["source"]
-        target = number * args["taps"] * tiling.tap_bytes + args["target"]
+        source = group * args["group_step"] + first_column * args["column_step"] + args["weights"]
+        target = number * args["taps"] * tiling.tap_bytes + args["packed"]
         for columns in tiles.widths(asm, group_columns - first_column, tiling.panel, group_columns):
             for steps, rows in (whole_steps, tiling.lane_group), (int(odd_rows > 0), odd_rows):
                 with asm.repeat(steps, "depth"):
                     read, written = source.copy(), target.copy()
                     with asm.repeat(args.taps, "taps"):
-                        _pack_step(asm, tiling, read, written, rows, columns)
+                        _pack_step(asm, config, read, written, rows, columns)
                         read += args["tap_step"]
                         written += tiling.tap_bytes
                     source += args.depth_step * rows
@@ -75,11 +90,12 @@ def generate(tiling: Tiling, isa: Isa) -> Kernel:
 
 
 def _pack_step(
-    asm: Assembler, tiling: Tiling, source: Int, target: Int, rows: int, columns: int
+    asm: Assembler, config: PackConfig, source: Int, target: Int, rows: int, columns: int
 ) -> None:
     """Pack one lane group of input channels. Zeros follow the `rows` and `columns` that exist."""
+    tiling, backwards = config
     size, lane_bytes = tiling.packed.size, tiling.packed.size * tiling.lane_group
-    if rows < tiling.lane_group or columns < tiling.panel:
+    if not backwards and (rows < tiling.lane_group or columns < tiling.panel):
         for span in spans(Vectors(asm, U8), tiling.step_bytes):
             span.store(Array(target, U8), span.v.zeros())
     step, value = asm.args.column_step, asm.integer()
@@ -89,22 +105,28 @@ def _pack_step(
         for count, together in (trips, _COLUMNS_PER_TRIP), (1, rest):
             with asm.repeat(count, "columns"):
                 for column in range(together):
-                    asm.emit("MOV" if size == 4 else "MOVZX", value.low(4), read.at().sized(size))
-                    asm.MOV(written.at(column, lane_bytes), value.low(size))
+                    places = read.at(), written.at(column, lane_bytes)
+                    origin, destination = reversed(places) if backwards else places
+                    asm.emit("MOV" if size == 4 else "MOVZX", value.low(4), origin.sized(size))
+                    asm.MOV(destination, value.low(size))
                     read += step
                 written += together * lane_bytes
 
 
-def generate_transform(tiling: Tiling, isa: Isa) -> Kernel:
-    asm = Assembler("conv_transform_weights", isa, TransformArguments, flush_subnormals=True)
+def generate_transform(config: PackConfig, isa: Isa) -> Kernel:
+    tiling, backwards = config
+    name = "conv_unpack_transformed" if backwards else "conv_pack_transformed"
+    asm = Assembler(name, isa, TransformArguments, flush_subnormals=True)
     args, v = asm.args, Vectors(asm, F32, tiling.format.width)
-    trips, rest = divmod(tiling.depth * tiling.format.vectors, _VECTORS_PER_TRIP)
+    trips, rest = divmod(tiling.depth * tiling.panel // v.lanes, _VECTORS_PER_TRIP)
+    poison = v.zeros()
     for number in asm.range(args["first"], args["stop"], name="panels"):
         group, place = divmod(number, tiling.panels)
         section, place = divmod(place, tiling.section // tiling.panel)
-        source = number * args["source_panel_bytes"] + args["source"]
-        target = (group * tiling.sections + section) * args["section_bytes"] + args["target"]
-        target += place * args["panel_bytes"]
+        packed = number * args["packed_panel_bytes"] + args["packed"]
+        transformed = (group * tiling.sections + section) * args["section_bytes"]
+        transformed += place * args["panel_bytes"] + args["transformed"]
+        source, target = (transformed, packed) if backwards else (packed, transformed)
         size = asm.integer()
         for address in asm.range(args["combinations"], args["combinations_end"], size, "points"):
             combination, terms = Arguments(Combination, address), address + layout(Combination).size
@@ -112,14 +134,27 @@ def generate_transform(tiling: Tiling, isa: Isa) -> Kernel:
             read, written, end = source.copy(), target + combination["target"], address + size
             for count, vectors in (trips, _VECTORS_PER_TRIP), (int(rest > 0), rest):
                 with asm.repeat(count, "depth"):
-                    totals = [v.zeros() for _ in range(vectors)]
-                    for entry in asm.range(terms, end, layout(Term).size, "terms"):
-                        term = Arguments(Term, entry)
-                        factor, tap = v.broadcast(term["factor"]), read + term["source"]
-                        for index, total in enumerate(totals):
-                            total.add_product(factor, tap.at(index, v.width))
+                    totals, part = [v.zeros() for _ in range(vectors)], read.copy()
+                    with asm.repeat(args.parts if backwards else 1, "parts"):
+                        _add_terms(asm, totals, part, terms, end)
+                        part += args["part_bytes"]
                     for index, total in enumerate(totals):
                         v.store(written.at(index, v.width), total)
+                        if backwards:
+                            poison.set(poison | (total - total))
                     read += vectors * v.width
                     written += vectors * v.width
+    if backwards:
+        v.store(saved := asm.local(v.width), poison)
+        with asm.when(any_bits(asm, saved, v.width) != 0, "all_finite"):
+            asm.MOV(args.not_finite.at().sized(8), 1)
     return asm.finish()
+
+
+def _add_terms(asm: Assembler, totals: Sequence[Vec], source: Int, first: Int, end: Int) -> None:
+    for entry in asm.range(first, end, layout(Term).size, "terms"):
+        term = Arguments(Term, entry)
+        place = source + term["source"]
+        factor = totals[0].v.broadcast(term["factor"]) if totals else 0
+        for index, total in enumerate(totals):
+            total.add_product(factor, place.at(index, total.v.width))

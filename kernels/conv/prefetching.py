@@ -32,10 +32,12 @@ class Prefetcher:
         merge_rows(asm, counts, Cursor(pixels.start, steps))
         run_bytes = counts[-1] * steps[-1]
         full = self._next + _LISTED_CHUNKS * FIELD_BYTES
+        end = self._end.copy()  # which is short-lived, and so gets a register
         for (run,) in walk(asm, counts[:-1], Cursor(pixels.start, steps)):
-            room = (full - self._end) * (CHUNK_BYTES // FIELD_BYTES)
+            room = (full - end) * (CHUNK_BYTES // FIELD_BYTES)
             for chunk in asm.range(run, run_bytes.at_most(room) + run, CHUNK_BYTES, "chunks"):
-                append(asm, self._end, [chunk])
+                append(asm, end, [chunk])
+        self._end.set(end)
 
     def close(self) -> None:
         """Repeat the last chunk, so that a burst need not stop at the end of the list."""

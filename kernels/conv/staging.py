@@ -3,16 +3,17 @@
 Pre-ops are applied on the way, and the padding is added after them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Source
-from jitgen.dtypes import U8
+from jitgen.dtypes import F32, U8
 from jitgen.kernels.conv.blocks import Record
-from jitgen.kernels.conv.config import Path
-from jitgen.kernels.conv.cursors import Cursor, append, walk
+from jitgen.kernels.conv.config import Path, round_up
+from jitgen.kernels.conv.cursors import Cursor, append, merge_rows, walk
+from jitgen.kernels.conv.fusion import Fusion
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.trans import Pixel, copy_pixel, unrolled
 from jitgen.simd.loops import Array, Span, spans
@@ -33,17 +34,39 @@ def run_bytes(operands: int) -> int:
     return (3 + operands) * FIELD_BYTES
 
 
-def stage(item: Item, channels: int) -> None:
-    item.asm.comment("stage the input")
-    stager, pipeline = _Stager(item, channels), item.pipeline
-    if pipeline.tiling.path is Path.PLANAR:
-        # Its rows are short, so one sweep is the quickest way to zero all their padding.
-        _clear(item.asm, item.asm.args.scratch, item.block.scratch("staged_end"), 64)
-        (stager.pixels_to_planes if pipeline.config.source_last else stager.planes_to_planes)()
-        return
-    (stager.pixels_to_pixels if pipeline.config.source_last else stager.planes_to_pixels)()
-    if pipeline.stages_padding:
-        stager.clear_between_runs()
+def stage(item: Item) -> None:
+    asm, block, pipeline = item.asm, item.block, item.pipeline
+    asm.comment("stage the input")
+    config, _, tiling = pipeline
+    arrays = [block.cursor(view, item.input_channel) for view in block.inputs]
+    runs = staged_runs(item, asm.args.scratch + pipeline.products_bytes, arrays)
+    stager = _Stager(item, block.inputs, runs, config.pre_ops, pipeline.staged_pitch)
+    if tiling.path is Path.PLANAR:
+        stager.clear_planes()
+        copy = stager.pixels_to_planes if config.source_last else stager.planes_to_planes
+    else:
+        copy = stager.pixels_to_pixels if config.source_last else stager.planes_to_pixels
+    for channels in item.widths() if tiling.path is Path.DEPTHWISE else [tiling.input_channels]:
+        padded = round_up(channels, tiling.lane_group)
+        copy(Pixel(config.source, tiling.staged, channels, padded, pipeline.precision))
+    if pipeline.stages_padding and tiling.path is not Path.PLANAR:
+        stager.clear_between_runs(asm.args.scratch, block.scratch("staged_end"))
+
+
+def stage_gradient(item: Item) -> None:
+    """Fill the buffer from the array of the result's shape, with zeros past its edges."""
+    asm, block, (config, tiling, _) = item.asm, item.block, item.pipeline
+    asm.comment("stage the output's gradient")
+    cursors = Cursor(block.scratch("buffer"), block.steps("sums_step")), *item.outputs()
+    extents = block.extents()
+    merge_rows(asm, extents, *cursors)
+    rows = walk(asm, extents[:-1], *cursors)
+    runs = (StagedRun(extents[-1], staged, places) for staged, *places in rows)
+    stager = _Stager(item, block.outputs, runs, Fusion(), tiling.buffer_pitch)
+    copy = stager.pixels_to_pixels if config.result_last else stager.planes_to_pixels
+    for columns in item.widths():
+        copy(Pixel(config.result, F32, columns, round_up(columns, tiling.format.lanes)))
+    stager.clear_between_runs(block.scratch("buffer"), block.scratch("spare_buffer"))
 
 
 def staged_runs(
@@ -87,52 +110,55 @@ class _Stager:
     A copy may store whole vectors past a run's end, on pixels that are yet to be written.
     """
 
-    def __init__(self, item: Item, channels: int) -> None:
-        self.asm, self.block = asm, block = item.asm, item.block
-        config, _, tiling = pipeline = item.pipeline
-        self.pre_ops, self.lanes, self.pitch = (
-            config.pre_ops,
-            tiling.format.lanes,
-            pipeline.staged_pitch,
-        )
-        padded = channels + -channels % tiling.lane_group
-        self.pixel = Pixel(config.source, tiling.staged, channels, padded, pipeline.precision)
-        arrays = [block.cursor(view, item.input_channel) for view in block.inputs]
-        self.pixel_steps = [array.steps[-1] for array in arrays]
-        self.channel_steps = [view["channel_step"] for view in block.inputs]
-        self.end = block.scratch("pixels")
-        for run in staged_runs(item, asm.args.scratch + pipeline.products_bytes, arrays):
-            append(asm, self.end, [run.pixels, run.staged, *run.places])
+    def __init__(
+        self,
+        item: Item,
+        views: Sequence[Record],
+        runs: Iterable[StagedRun],
+        pre_ops: Fusion,
+        pitch: int,
+    ) -> None:
+        self.asm, self.block, self.pre_ops, self.pitch = item.asm, item.block, pre_ops, pitch
+        self.lanes = item.pipeline.packing.format.lanes
+        self.pixel_steps = [view[f"step{len(self.block.axes) - 1}"] for view in views]
+        self.channel_steps = [view["channel_step"] for view in views]
+        self.end = self.block.scratch("pixels")
+        for run in runs:
+            append(self.asm, self.end, [run.pixels, run.staged, *run.places])
 
-    def pixels_to_pixels(self) -> None:
+    def pixels_to_pixels(self, pixel: Pixel) -> None:
         for run in self._runs():
             arrays = _cursors(run.places, self.pixel_steps)
             staged = Cursor(run.staged, [self.pitch])
             for target, source, *operands in walk(self.asm, [run.pixels], staged, *arrays):
-                pixel = self._pixel_with(operands)
-                copy_pixel(self.asm, pixel, Array(source, U8), Array(target, U8))
+                fused = self._with_pre_ops(pixel, operands)
+                copy_pixel(self.asm, fused, Array(source, U8), Array(target, U8))
 
-    def planes_to_pixels(self) -> None:
-        pixel, v = self.pixel, self._square(self.lanes)
-        for first, channels in self._channel_groups(v.lanes):
+    def planes_to_pixels(self, pixel: Pixel) -> None:
+        v = self._square(pixel, self.lanes)
+        for first, channels in self._channel_groups(pixel.channels, v.lanes):
             for run in self._runs(first):
                 target = first * pixel.target.size + run.staged
                 for span in spans(v, run.pixels):
-                    planes = self._read_several(span, run.places, self.channel_steps, channels)
+                    planes = self._read_several(
+                        pixel, span, run.places, self.channel_steps, channels
+                    )
                     for column, values in enumerate(transposed(planes)):
                         v.store(target.at(column * self.pitch), values, pixel.target)
                     target += v.lanes * self.pitch
 
-    def pixels_to_planes(self) -> None:
+    def pixels_to_planes(self, pixel: Pixel) -> None:
         """Pixels past the last whole square go one at a time, with zeros after each."""
-        asm, v, plane = self.asm, self._square(8), self.asm.args.plane_bytes
+        asm, v, plane = self.asm, self._square(pixel, 8), self.asm.args.plane_bytes
         for run in self._runs():
             for columns, trips in unrolled(run.pixels, v.lanes):
                 with asm.repeat(trips, "columns"):
                     target = run.staged.copy()
-                    for first, channels in self._channel_groups(v.lanes):
+                    for first, channels in self._channel_groups(pixel.channels, v.lanes):
                         span = Span(v.first(channels), first)
-                        pixels = self._read_several(span, run.places, self.pixel_steps, columns)
+                        pixels = self._read_several(
+                            pixel, span, run.places, self.pixel_steps, columns
+                        )
                         for values in transposed(pixels)[:channels]:
                             v.store(target.at(), values)
                             target += plane
@@ -140,24 +166,32 @@ class _Stager:
                         place += asm.integer(step) * columns
                     asm.ADD(run.staged, columns * 4)
 
-    def planes_to_planes(self) -> None:
+    def planes_to_planes(self, pixel: Pixel) -> None:
         asm = self.asm
         # Few stores of 32 bytes split a line.
-        v = Vectors(asm, self.pixel.lanes(asm).dtype, min(32, asm.isa.vector_bytes))
-        for channel in asm.range(0, self.pixel.channels, name="channels"):
+        v = Vectors(asm, pixel.lanes(asm).dtype, min(32, asm.isa.vector_bytes))
+        for channel in asm.range(0, pixel.channels, name="channels"):
             plane = channel * asm.args["plane_bytes"]
             for run in self._runs(channel):
                 staged = Array(run.staged + plane, v.dtype)
                 for span in spans(v, run.pixels):
-                    v.store(span.place(staged), self._read(span, run.places))
+                    v.store(span.place(staged), self._read(pixel, span, run.places))
 
-    def clear_between_runs(self) -> None:
-        asm, unit = self.asm, self.pitch & -self.pitch
-        cleared = asm.args.scratch
+    def clear_between_runs(self, start: Int, stop: Int) -> None:
+        asm, unit, cleared = self.asm, self.pitch & -self.pitch, start.copy()
         for run in self._runs():
-            _clear(asm, cleared, run.staged, unit)
+            clear(asm, cleared, run.staged, unit)
             cleared.set(run.pixels * self.pitch + run.staged)
-        _clear(asm, cleared, self.block.scratch("staged_end"), unit)
+        clear(asm, cleared, stop, unit)
+
+    def clear_planes(self) -> None:
+        """Their rows are short, so if there is any padding, it is quickest to zero everything."""
+        asm, batch = self.asm, self.block.axes[0]
+        padding = batch.window * batch["staged_step"]
+        for run in self._runs():
+            padding -= run.pixels * self.pitch
+        with asm.when(padding != 0, "no_padding"):
+            clear(asm, asm.args.scratch, self.block.scratch("staged_end"), 64)
 
     def _runs(self, channel: Int | None = None) -> Iterator[StagedRun]:
         """Generate a `for` body for each listed run, whose places may start at a later channel."""
@@ -171,48 +205,47 @@ class _Stager:
                 place += offset
             yield StagedRun(pixels, staged, places)
 
-    def _pixel_with(self, operands: Sequence[Int]) -> Pixel:
+    def _with_pre_ops(self, pixel: Pixel, operands: Sequence[Int]) -> Pixel:
         def apply(span: Span, values: Vec) -> Vec:
             values = self.pre_ops.apply(span, values, operands)
             return span.v.where(span.v.active(), values, 0) if span.v.tail else values
 
-        return self.pixel._replace(pre_ops=apply) if self.pre_ops.graph else self.pixel
+        return pixel._replace(pre_ops=apply) if self.pre_ops.graph else pixel
 
-    def _read(self, span: Span, places: Sequence[Int]) -> Vec:
+    def _read(self, pixel: Pixel, span: Span, places: Sequence[Int]) -> Vec:
         """Values that are ready to be staged, with zeros in the inactive lanes."""
-        return self._pixel_with(places[1:]).read(span, Array(places[0], self.pixel.source))
+        return self._with_pre_ops(pixel, places[1:]).read(span, Array(places[0], pixel.source))
 
     def _read_several(
-        self, span: Span, places: Sequence[Int], steps: Sequence[Source], count: int
+        self, pixel: Pixel, span: Span, places: Sequence[Int], steps: Sequence[Source], count: int
     ) -> list[Vec]:
         """The rows of a square, of which all but `count` are zeros."""
         places, rows = [place.copy() for place in places], []
         for _ in range(count):
-            rows.append(self._read(span, places))
+            rows.append(self._read(pixel, span, places))
             for place, step in zip(places, steps, strict=True):
                 place += step
         return rows + [span.v.zeros()] * (span.v.lanes - count) if count < span.v.lanes else rows
 
-    def _channel_groups(self, size: int) -> Iterator[tuple[Int, int]]:
+    def _channel_groups(self, channels: int, size: int) -> Iterator[tuple[Int, int]]:
         """Generate a `for` body for whole groups and a short one: (first channel, channels)."""
-        channels = self.pixel.channels
         whole = channels - channels % size
         for first in self.asm.range(0, whole, size, "channels") if whole else ():
             yield first, size
         if whole < channels:
             yield self.asm.integer(whole), channels - whole
 
-    def _square(self, most: int) -> Vectors:
+    def _square(self, pixel: Pixel, most: int) -> Vectors:
         """Vectors for transposing: no wider than the channels need."""
-        v = self.pixel.lanes(self.asm)
-        return Vectors(self.asm, v.dtype, v.fitting(min(self.pixel.channels, most, v.lanes)).width)
+        v = pixel.lanes(self.asm)
+        return Vectors(self.asm, v.dtype, v.fitting(min(pixel.block, most, v.lanes)).width)
 
 
 def _cursors(places: Sequence[Int], steps: Sequence[Source]) -> list[Cursor]:
     return [Cursor(place, [step]) for place, step in zip(places, steps, strict=True)]
 
 
-def _clear(asm: Assembler, start: Int, stop: Int, unit: int) -> None:
+def clear(asm: Assembler, start: Int, stop: Int, unit: int) -> None:
     """Zero memory whose size is a multiple of `unit`, which is a power of two."""
     unit = min(unit, 128)
     v = Vectors(asm, U8).fitting(min(unit, asm.isa.vector_bytes))

@@ -66,20 +66,12 @@ class Transform(NamedTuple):
         return [[*column] for column in zip(*_evaluation(self.points, self.outputs))]
 
     def to_points(self, inputs: Sequence[Vec]) -> Iterator[Vec]:
-        """Emit `B @ inputs`. A pair's rows differ only in the sign of every second entry."""
-        rows = self.input_matrix()
-        paired = self._paired_rows
-        for index, row in enumerate(rows):
-            if index in paired:
-                last = self.points - 2
-                shared = _combination(row[last::-2], inputs[last::-2])
-                scale = row[last - 1]
-                opposed = [entry / scale for entry in row[last - 1 :: -2]]
-                other = _combination(opposed, inputs[last - 1 :: -2])
-                yield _combination([1, scale], [shared, other])
-                yield _combination([1, -scale], [shared, other])
-            elif index - 1 not in paired:
-                yield _combination(row, inputs)
+        """Emit `B @ inputs`."""
+        return self._by_pairs(self.input_matrix(), inputs)
+
+    def gradients_to_points(self, gradients: Sequence[Vec]) -> Iterator[Vec]:
+        """Emit `A.T @ gradients`."""
+        return self._by_pairs(_evaluation(self.points, self.outputs), gradients)
 
     def from_points(self, products: Sequence[Vec]) -> Iterator[Vec]:
         """Emit `A @ products`. Even outputs take each pair's sum, and odd ones its difference."""
@@ -91,6 +83,20 @@ class Transform(NamedTuple):
             for first in self._paired_rows:
                 row[first : first + 2] = (_ZERO, row[first]) if power % 2 else (row[first], _ZERO)
             yield _combination(row, values)
+
+    def _by_pairs(self, rows: Matrix, values: Sequence[Vec]) -> Iterator[Vec]:
+        """Emit the product. A pair's rows differ only in the sign of every second entry."""
+        for index, row in enumerate(rows):
+            if index in self._paired_rows:
+                shared = [entry * (entry == other) for entry, other in zip(row, rows[index + 1])]
+                opposed = [entry - same for entry, same in zip(row, shared)]
+                scale = next(entry for entry in reversed(opposed) if entry)
+                halves = [_combination(shared, values)]
+                halves.append(_combination([entry / scale for entry in opposed], values))
+                yield _combination([1, scale], halves)
+                yield _combination([1, -scale], halves)
+            elif index - 1 not in self._paired_rows:
+                yield _combination(row, values)
 
     @property
     def _paired_rows(self) -> range:

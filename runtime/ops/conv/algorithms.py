@@ -10,7 +10,7 @@ from itertools import product
 
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
-from jitgen.kernels.conv.config import Layer, Path, ToomCook
+from jitgen.kernels.conv.config import WIDEST_SECTION, Layer, Path, ToomCook
 from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
 from jitgen.runtime.machine.symbols import smaller
 from jitgen.runtime.ops.conv.geometry import Dimension
@@ -20,20 +20,27 @@ from jitgen.runtime.ops.conv.geometry import Dimension
 ERROR_BOUNDS = {"highest": 300, "high": 5000}
 
 _MOST_OUTPUTS, _MOST_TAPS = 8, 7  # of a transform
+_MOST_KERNEL_TAPS = 1024
 _MOST_INTERLEAVED = 64  # tiles that a dilation interleaves, and so puts in one block
 _FEWEST_TILES = 4  # of an image: the rows of the shortest register tile
 _PASS_COST = 6  # of transforming one vector at one point along one axis
 _COPY_COST = 5  # of staging or finishing one vector
 _UNCACHED_ROWS = 6  # fetching weights from memory takes as long as using them for this many rows
-_CLOSE_ENOUGH = 1.04  # the fewest points within this of the best, for their smaller weights
+_STORE_COST = 5  # of starting and storing one vector of a register tile
+_WORTH_IT = 1.08  # the least gain
+# Within this factor of the best, fewer points are chosen for their smaller error and, where there
+# are many weights, for their smaller size.
+_CLOSE_ENOUGH, _MANY_WEIGHTS = (1.015, 1.05), 2**20
 # Networks shrink an image as they widen it: a typical side, times the channels, for each rank.
 _SIDE_TIMES_CHANNELS = (2**17, 3584, 1024)
 
 
 def with_best_algorithm(
-    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, precision: str
+    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, precision: str, depth: int = 0
 ) -> Layer:
-    if layer.path is not Path.CHANNELS or layer.weights != F32:
+    """`depth` is that of the sums of products, if it is not the layer's own."""
+    taps = math.prod(d.taps for d in dimensions)
+    if layer.path is not Path.CHANNELS or layer.weights != F32 or taps > _MOST_KERNEL_TAPS:
         return layer
     side = max(4, _SIDE_TIMES_CHANNELS[len(dimensions) - 1] // min(layer.depth, layer.columns))
     costs: dict[ToomCook, float] = {}
@@ -41,22 +48,24 @@ def with_best_algorithm(
         used = [d.spacing for d, each in zip(dimensions, transforms) if each.points > 1]
         if not 1 <= len(used) <= 2 or math.prod(used) > _MOST_INTERLEAVED:
             continue
-        groups = math.prod([math.prod(tap_groups(*pair)) for pair in zip(dimensions, transforms)])
+        method = method_of(dimensions, transforms)
         growth = math.prod([each.error_growth for each in transforms])
-        if growth * math.sqrt(groups * layer.depth) <= ERROR_BOUNDS[precision]:
-            method = ToomCook(transforms, groups)
-            tiles = math.prod(
-                [(side + (each.outputs - 1) / 2) / each.outputs for each in transforms]
-            )
+        if growth * math.sqrt(depth or method.tap_groups * layer.depth) <= ERROR_BOUNDS[precision]:
+            tiles = math.prod([(side + (m - 1) / 2) / m for m, _ in transforms])
             costs[method] = _tile_cost(layer, method, dimensions, isa) * (tiles + _UNCACHED_ROWS)
-    direct = _direct_cost(layer, isa) * math.prod(d.taps for d in dimensions)
-    direct *= side ** len(dimensions) + _UNCACHED_ROWS
-    least = min(costs.values(), default=direct) * _CLOSE_ENOUGH
-    if least >= direct:
+    direct = _direct_cost(layer, isa) * taps * (side ** len(dimensions) + _UNCACHED_ROWS)
+    least = min(costs.values(), default=direct)
+    if least * _WORTH_IT >= direct:
         return layer
-    close = [method for method, cost in costs.items() if cost <= least]
+    is_large = layer.depth * layer.columns * taps > _MANY_WEIGHTS
+    close = [method for method, cost in costs.items() if cost <= least * _CLOSE_ENOUGH[is_large]]
     best = min(close, key=lambda method: (method.points * method.tap_groups, costs[method]))
     return layer._replace(toom_cook=best)
+
+
+def method_of(dimensions: Sequence[Dimension], transforms: Sequence[Transform]) -> ToomCook:
+    groups = [tap_groups(*pair) for pair in zip(dimensions, transforms, strict=True)]
+    return ToomCook(tuple(transforms), math.prod(map(math.prod, groups)), groups[-1][1])
 
 
 def suits_image(
@@ -82,6 +91,12 @@ def tap_groups(dimension: Dimension, transform: Transform) -> tuple[int, int]:
     return -(-dimension.phase_taps // (input_phases * transform.taps)), input_phases
 
 
+def short_groups(dimension: Dimension, transform: Transform) -> int:
+    """The tap groups that lack their last tap, and so have no weights at infinity."""
+    runs, input_phases = tap_groups(dimension, transform)
+    return min(runs * input_phases * transform.taps - dimension.phase_taps, input_phases)
+
+
 def tile_positions(dimension: Dimension, transform: Transform) -> int:
     """The positions that a tile covers, together with those that interleave with it."""
     return transform.outputs * dimension.spacing if transform.points > 1 else 1
@@ -105,9 +120,15 @@ def _direct_cost(layer: Layer, isa: Isa) -> int:
 
 def _tile_cost(layer: Layer, method: ToomCook, dimensions: Sequence[Dimension], isa: Isa) -> int:
     """Of one tile in every phase."""
-    inputs, sums = (-(-4 * count // isa.vector_bytes) for count in (layer.depth, layer.columns))
+    lanes, points, groups = isa.vector_bytes // 4, method.points, method.tap_groups
+    adjacent = method.input_phases if layer.depth < lanes else 1
+    inputs, sums = -(-adjacent * layer.depth // lanes), -(-layer.columns // lanes)
+    slabs = points * groups
+    if len(dimensions) == 1 and groups > adjacent:
+        slabs -= short_groups(dimensions[0], method.transforms[0])
     passes = sum(each.points > 1 for each in method.transforms)
-    point = method.tap_groups * layer.depth * sums
-    point += passes * _PASS_COST * (method.tap_groups * inputs + sums)
-    copies = math.prod([each.outputs for each in method.transforms]) * _COPY_COST * (inputs + sums)
-    return math.prod([d.phases for d in dimensions]) * (method.points * point + copies)
+    sections = -(-layer.columns // WIDEST_SECTION)
+    cost = (slabs * layer.depth + points * _STORE_COST) * sums
+    cost += points * passes * _PASS_COST * (sections * groups // adjacent * inputs + sums)
+    cost += math.prod([m for m, _ in method.transforms]) * _COPY_COST * (inputs + sums)
+    return math.prod([d.phases for d in dimensions]) * cost

@@ -14,6 +14,7 @@ from jitgen.runtime.ops.conv.geometry import Dimension
 
 _FEWEST_ROWS = 48  # positions or Toom-Cook tiles, each of which uses every weight once
 _LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would have too few rows
+_LARGEST_BLOCK_COST = tuning.SLICE_COST // 4
 _TILE_ROWS = 6
 _MOST_RESTAGING = 64  # how many times its own length a block's window may be
 
@@ -72,7 +73,7 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> BlockRul
     size = ENTRY_BYTES + _position_bytes(pipeline, dimensions)
     cost = math.prod(d.taps for d in dimensions) * tiling.depth * tiling.section
     # Neighbouring spread blocks repeat each other's products, so they are larger.
-    fitting = min(cache_bytes() * (1 + spreads) // size, tuning.SLICE_COST // 4 // cost)
+    fitting = min(cache_bytes() * (1 + spreads) // size, _LARGEST_BLOCK_COST // cost)
     fewest = max(1, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
     positions = max(fitting, fewest)
     side, axes = int(positions ** (1 / len(dimensions))), [AxisRule(Dimension())]
@@ -105,7 +106,7 @@ def toom_cook_rule(pipeline: Pipeline, direct: BlockRule) -> BlockRule:
         axes.append(axis._replace(unit=unit, multiple=multiple, fewest=round_up(axis.fewest, unit)))
     tile = math.prod(transform.outputs for transform in method.transforms)
     size = tile * _position_bytes(pipeline, [axis.dimension for axis in axes])
-    size += method.points * (pipeline.transformed_pitch + pipeline.tiling.buffer_pitch)
+    size += method.points * (pipeline.transformed_pitch + pipeline.products_pitch)
     fewest = max(_TILE_ROWS, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
     return BlockRule(tuple(axes), tile * max(cache_bytes() // size, fewest), tile * fewest // 2)
 

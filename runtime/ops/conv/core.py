@@ -69,7 +69,7 @@ def plan(
             raise ValueError(f"{name} must have shape {shape}; got {given.shape}")
     if residual is not None:
         spec, after = spec._replace(post_ops=with_residual(spec.post_ops)), (residual, *after)
-    source, source_last = readable(steps, spec, x, NUMPY_TYPES[_operand_types(spec, x.dtype)[0]])
+    source, source_last = readable(steps, spec, x, NUMPY_TYPES[operand_types(spec, x.dtype)[0]])
     result_last = _is_last(spec, shape)
     before, varies_before = _operands(steps, spec, "pre_ops", before, x.shape, source_last)
     after, varies_after = _operands(steps, spec, "post_ops", after, shape, result_last)
@@ -105,7 +105,7 @@ def planner_for(
 ) -> ConvPlanner:
     """The `varies` are those of `Fusion`, for the pre-ops' and the post-ops' operands."""
     dimensions = spec.dimensions
-    source, weights = _operand_types(spec, x_dtype)
+    source, weights = operand_types(spec, x_dtype)
     depth, columns = (channels // spec.groups for channels in spec.channels)
     layer = Layer(spec.groups, depth, columns, weights, source == S8)
     layer = with_best_path(layer, dimensions, target.isa)
@@ -174,7 +174,7 @@ def result_shape(spec: ConvSpec, x_shape: Shape) -> Shape:
     return shape
 
 
-def _operand_types(spec: ConvSpec, x: np.dtype[Any]) -> tuple[DType, DType]:
+def operand_types(spec: ConvSpec, x: np.dtype[Any]) -> tuple[DType, DType]:
     """The types that the kernel reads. Whatever has no path of its own becomes float32."""
     source, weights = checks.kernel_type(x), checks.kernel_type(spec.weight_dtype)
     if source in (U8, S8) and weights == S8 and not spec.pre_ops:
@@ -214,7 +214,9 @@ def readable(steps: Steps, spec: ConvSpec, x: View, dtype: np.dtype[Any]) -> tup
     for layout in (last, not last) if x.dtype == dtype else ():
         axis = _inner_axis(spec, layout)
         if x.strides[axis] == dtype.itemsize or (layout == last and x.shape[axis] == 1):
-            return x, layout
+            strides = [*x.strides]
+            strides[axis] = dtype.itemsize
+            return x._replace(strides=tuple(strides)), layout
     return steps.converted(x, dtype), last
 
 

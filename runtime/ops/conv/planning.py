@@ -1,74 +1,27 @@
-"""Describing a call's blocks and scratch to the kernel.
+"""The kernel runs of one convolution, which a layer, a function or a region adds to its steps."""
 
-A `ConvPlanner` holds all that a layer fixes. What is left for a call is integer arithmetic.
-"""
-
-import math
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
 
-import numpy as np
-
-from jitgen.asm.arguments import FIELD_BYTES, layout
-from jitgen.kernels.conv import convolution, prefetching, staging, toom_cook
-from jitgen.kernels.conv.arguments import COUNTER_BYTES, ArrayRecord, Axis, Phase
-from jitgen.kernels.conv.blocks import Segment
-from jitgen.kernels.conv.config import ConvConfig, Path, pipeline_for, round_up
-from jitgen.kernels.conv.cursors import ENTRY_BYTES
-from jitgen.kernels.conv.finishing import STRIP_PIXELS
-from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
-from jitgen.kernels.conv.transforms import Transform
-from jitgen.kernels.gemm.tile import CACHE_LINE
-from jitgen.runtime.machine import arrays, cache, threads, tuning
+from jitgen.kernels.conv import convolution
+from jitgen.kernels.conv.arguments import COUNTER_BYTES
+from jitgen.kernels.conv.config import ConvConfig
+from jitgen.runtime.machine import cache, threads, tuning
 from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.sharing import slices
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.machine.symbols import larger, smaller
-from jitgen.runtime.ops.conv import algorithms, blocking
-from jitgen.runtime.ops.conv.blocking import AxisRule, BlockRule, Cut
+from jitgen.runtime.ops.conv import algorithms
+from jitgen.runtime.ops.conv.describing import Describer
 from jitgen.runtime.ops.conv.geometry import Dimension
-from jitgen.runtime.ops.conv.weights import WeightLayout
-
-_ELEMENT_COST = 8  # of one instruction on one element, outside the tiles
-_OVERRUN = 16  # pixels that a transposed square may reach past a row's end
-_ENOUGH_PIXELS = 24  # of a border piece, for its tiles to be nearly full
-
-
-class _Description(NamedTuple):
-    arguments: list[int]  # from `ConvArguments.weights` on, and then the records
-    scratch_bytes: int  # for each thread
-    items: int
-
-
-class _Tables(NamedTuple):
-    """The fields of an `Axis` that no image changes, which are its last."""
-
-    phases: int
-    stride: int
-    spacing: int
-    tap_weights_step: int
-    phase_table: int
-    shifts: int
-    shifts_end: int
-    tap_groups: int
-    input_phases: int
 
 
 class ConvPlanner:
     def __init__(self, config: ConvConfig, dimensions: Sequence[Dimension], target: Target) -> None:
         self.config, self.dimensions, self.target = config, dimensions, target
-        self.pipeline = pipeline = pipeline_for(config, target.isa)
-        self.weights = WeightLayout(pipeline, dimensions, target)
+        self._describer = Describer(config, dimensions, target)
+        self.pipeline, self.weights = self._describer.pipeline, self._describer.weights
         self.function = cache.load(convolution.generate, config, target)
-        self._direct_rule = self._toom_cook_rule = blocking.direct_rule(pipeline, dimensions)
-        transforms = [Transform()] * (config.rank + 1)
-        if method := config.layer.toom_cook:
-            self._toom_cook_rule = blocking.toom_cook_rule(pipeline, self._direct_rule)
-            transforms[1:] = method.transforms
-        _, tap_steps = _box([1, *(d.taps for d in dimensions)], self.weights.tap_step)
-        self._kept: list[arrays.Array] = []
-        self._tables = [*map(self._tabulate, self._direct_rule.axes, transforms, tap_steps)]
 
     def transforms(self, size: Sequence[int]) -> bool:
         """Whether a call on images of this size uses Toom-Cook."""
@@ -82,178 +35,30 @@ class ConvPlanner:
         or the last spatial axis, as the config says, and the operands as its `Fusion`s say.
         """
         steps.keep(self)
-        cost = self._cost(views[0].shape[:-1], self._result(views).shape[:-1])
-        members = tuning.threads_worth(cost, threads.usable())
-        arguments, own_bytes, items = self._describe(views, weights, members)
-        members = int(smaller(members, items))
-        counters = steps.scratch(members * (COUNTER_BYTES + own_bytes))
-        scratch = [counters + members * COUNTER_BYTES + n * own_bytes for n in range(members)]
-        cost = (cost + items * own_bytes) // members
-        together = larger(members, items // (cost // tuning.SLICE_COST + 1))
+        cost, transforms = self._describer.cost(views), self.transforms(views[0].shape[1:-1])
+        members, places = (
+            tuning.threads_worth(cost, threads.usable()),
+            self.weights.addresses(weights),
+        )
+        arguments, own_bytes, items = self._describer.describe(views, places, members, transforms)
+        sharing = ItemSharing(steps, self.function, int(smaller(members, items)), own_bytes)
+        cost = (cost + items * own_bytes) // sharing.members
+        together = larger(sharing.members, items // (cost // tuning.SLICE_COST + 1))
         for first, stop in slices(items, together) if cost > tuning.SLICE_COST else [(0, items)]:
-            steps.clear(counters, members * COUNTER_BYTES)
-            shared = members, first, stop - first, counters
-            tasks = [(member, *shared, own, *arguments) for member, own in enumerate(scratch)]
-            steps.run(self.function, tasks, smaller(cost, tuning.SLICE_COST))
-
-    def _result(self, views: Sequence[View]) -> View:
-        return views[1 + len(self.config.pre_ops.varies)]
-
-    def _describe(self, views: Sequence[View], weights: int, members: int) -> _Description:
-        pipeline, tiling = self.pipeline, self.pipeline.tiling
-        inputs, outputs = views[0].shape[:-1], self._result(views).shape[:-1]
-        transforms, sections = self.transforms(inputs[1:]), tiling.groups * tiling.sections
-        rule = self._toom_cook_rule if transforms else self._direct_rule
-        cuts = rule.cut(outputs, members, sections)
-        windows = [axis.window(cut.positions) for axis, cut in zip(rule.axes, cuts)]
-        staged = [axis.windows * window for axis, window in zip(rule.axes, windows)]
-        buffered = [axis.dimension.phases * cut.positions for axis, cut in zip(rule.axes, cuts)]
-        if not transforms:
-            buffered = [*map(smaller, buffered, outputs)]
-        _, staged_steps = _box(staged, pipeline.staged_pitch)
-        buffer_bytes, sums_steps = _box(buffered, tiling.buffer_pitch)
-        if not pipeline.reads_scratch:
-            staged_steps = [*views[0].strides]
-        if not pipeline.buffers:
-            sums_steps = [*self._result(views).strides]
-
-        positions = math.prod([cut.positions for cut in cuts])
-        *sizes, offsets = self._scratch(rule, positions, staged, buffer_bytes, transforms)
-        records, end = list[int](), offsets.pop()
-        for index, (axis, cut, size) in enumerate(zip(rule.axes, cuts, inputs)):
-            d, has_mode = axis.dimension, self.config.padding_mode != "zeros"
-            is_sparse = axis.windows > 1 and pipeline.reads_scratch
-            records += Axis(
-                size,
-                outputs[index],
-                *cut,
-                staged_steps[index],
-                sums_steps[index],
-                windows[index],
-                staged_steps[index] * (d.tap_period * windows[index] if is_sparse else d.spacing),
-                end,
-                self._shortest_segment(index, size, cut, positions),
-                -d.before * has_mode,
-                size + d.after * has_mode,
-                *self._tables[index],
-            )
-            segments = smaller(buffered[index], d.phases * (2 * d.phase_taps + 1)) + 1
-            end += segments * layout(Segment).size
-        for view in views:
-            records += ArrayRecord(view.address, view.strides[-1], *view.strides[:-1])
-        blocks, places = math.prod([cut.blocks for cut in cuts]), self.weights.addresses(weights)
-        plane_bytes, *point_steps = sizes
-        arguments = [
-            *(places.packed, places.bias, places.scales, self.weights.panel_bytes, plane_bytes),
-            blocks - 1,
-            places.transformed if transforms else 0,
-            *(self.weights.transformed_section_bytes, self.weights.last_point_groups),
-            *(*point_steps, *offsets, *records),
-        ]
-        return _Description(arguments, round_up(end, COUNTER_BYTES), sections * blocks)
-
-    def _tabulate(self, axis: AxisRule, transform: Transform, tap_step: int) -> _Tables:
-        d, is_sparse = axis.dimension, axis.windows > 1
-        origin, phases = d.shift(0) if self.pipeline.reads_scratch else 0, list[int]()
-        for taps in d.taps_by_phase():
-            shift = d.shift(taps.start)
-            in_own_window = is_sparse and self.pipeline.reads_scratch
-            place = (taps.start, 0) if in_own_window else (0, shift - origin)
-            phases += Phase(len(taps), shift, *place, taps.start * tap_step)
-        self._kept.append(
-            table := np.array([*phases, *map(d.shift, range(axis.windows))], np.int64)
-        )
-        start = arrays.address(table)
-        return _Tables(
-            *(d.phases, d.stride, d.spacing, d.tap_period * tap_step),
-            *(start, start + FIELD_BYTES * len(phases), start + table.nbytes),
-            *algorithms.tap_groups(d, transform),
-        )
-
-    def _cost(self, inputs: Sequence[int], outputs: Sequence[int]) -> int:
-        """Of the whole call by the direct method, in multiply-adds."""
-        config, tiling, _ = self.pipeline
-        groups, depth, columns = config.layer[:3]
-        products = depth * (3 if tiling.path is Path.PLANAR else 1)
-        for d, size in zip(self.dimensions, inputs[1:]):
-            products *= smaller(d.phase_taps, 2 * size + self._sweep_positions(d))
-        if tiling.path is Path.CHANNELS:
-            columns = round_up(columns, tiling.format.lanes)
-        written = columns * (products + _ELEMENT_COST * (4 + config.post_ops.graph.cost))
-        read = depth * _ELEMENT_COST * (2 + config.pre_ops.graph.cost)
-        return groups * (written * math.prod(outputs) + read * math.prod(inputs))
-
-    def _sweep_positions(self, dimension: Dimension) -> int:
-        """The fewest along an axis that a tile takes."""
-        tiling = self.pipeline.tiling
-        return tiling.format.columns * (
-            tiling.path is Path.PLANAR and dimension is self.dimensions[-1]
-        )
-
-    def _shortest_segment(self, index: int, inputs: int, cut: Cut, positions: int) -> int:
-        """Multiplying the padding is quicker than a piece too small for a tile."""
-        if not (index and self.pipeline.stages_padding):
-            return 1
-        dimension = self.dimensions[index - 1]
-        if self.pipeline.tiling.path is Path.PLANAR:
-            skips = index < self.config.rank and dimension.reach >= inputs
-        else:
-            skips = positions >= _ENOUGH_PIXELS * cut.positions
-        return 1 if skips else 2 * inputs + self._sweep_positions(dimension)
-
-    def _scratch(
-        self,
-        rule: BlockRule,
-        positions: int,
-        staged: Sequence[int],
-        buffer_bytes: int,
-        transforms: bool,
-    ) -> tuple[int, int, int, list[int]]:
-        """The bytes of a plane, and of a point's inputs and products; then where each part ends."""
-        config, tiling, _ = pipeline = self.pipeline
-        staged_pixels, plane, points, point_inputs, point_products = math.prod(staged), 0, 0, 0, 0
-        staged_bytes = staged_pixels * pipeline.staged_pitch * pipeline.reads_scratch
-        strip = 4 * STRIP_PIXELS * tiling.format.lanes
-        runs = math.prod(staged[:-1]) * rule.axes[-1].windows
-        runs = runs if config.padding_mode == "zeros" else staged_pixels
-        taps = math.prod([d.phase_taps for d in self.dimensions])
-        if tiling.path is Path.SPREAD:
-            positions = larger(positions, staged_pixels)
-        elif tiling.path is Path.PLANAR:
-            plane = _odd_lines(staged_bytes + 4 * (_OVERRUN + tiling.format.columns))
-            staged_bytes, strip = tiling.depth * plane, larger(strip, tiling.section * plane)
-        elif transforms and (method := config.layer.toom_cook):
-            tiles = positions // math.prod([each.outputs for each in method.transforms])
-            point_inputs = _odd_lines((tiles + MAX_TILE_ROWS) * pipeline.transformed_pitch)
-            point_products = _odd_lines((tiles + MAX_TILE_ROWS) * tiling.buffer_pitch)
-            points, taps = method.points, max(taps, method.tap_groups)
-            strip = max(strip, points * toom_cook.between_passes_pitch(pipeline))
-        buffer_bytes = (buffer_bytes + _OVERRUN * tiling.buffer_pitch) * pipeline.buffers
-        run_bytes = staging.run_bytes(len(config.pre_ops.varies))
-        sizes = [
-            staged_bytes,
-            _OVERRUN * pipeline.staged_pitch,
-            buffer_bytes,
-            buffer_bytes if transforms else 0,
-            points * point_inputs,
-            points * point_products,
-            strip,
-            larger((positions + MAX_TILE_ROWS) * ENTRY_BYTES, runs * run_bytes),
-            taps * ENTRY_BYTES,
-            prefetching.LIST_BYTES,
-        ]
-        ends = [*accumulate(round_up(size, CACHE_LINE) for size in sizes)]
-        return plane, point_inputs, point_products, ends
+            sharing.run(first, stop, arguments, cost)
 
 
-def _box(extents: Sequence[int], pitch: int) -> tuple[int, list[int]]:
-    """The bytes of contiguous pixels, and the step along each axis."""
-    steps = [pitch]
-    for extent in reversed(extents):
-        steps.insert(0, steps[0] * extent)
-    return steps[0], steps[1:]
+class ItemSharing:
+    """Threads that share a kernel's items, each with scratch of its own."""
 
+    def __init__(self, steps: Steps, function: Function, members: int, own_bytes: int) -> None:
+        self._steps, self._function, self.members = steps, function, members
+        self._counters = steps.scratch(members * (COUNTER_BYTES + own_bytes))
+        first = self._counters + members * COUNTER_BYTES
+        self._scratch = [first + member * own_bytes for member in range(members)]
 
-def _odd_lines(size: int) -> int:
-    """Arrays that are an odd number of lines apart spread over the cache's sets."""
-    return round_up(size, 2 * CACHE_LINE) + CACHE_LINE
+    def run(self, first: int, stop: int, arguments: Sequence[int], cost: int) -> None:
+        self._steps.clear(self._counters, self.members * COUNTER_BYTES)
+        shared = self.members, first, stop - first, self._counters
+        tasks = [(member, *shared, own, *arguments) for member, own in enumerate(self._scratch)]
+        self._steps.run(self._function, tasks, smaller(cost, tuning.SLICE_COST))

@@ -19,6 +19,8 @@ from jitgen.runtime.ops.conv.geometry import Dimension, Options
 from jitgen.runtime.ops.conv.weights import Parameters
 from jitgen.runtime.ops.post_ops import PostOp
 
+ALGORITHMS = ("auto", "direct")
+
 _MAX_TAPS = 2**22
 
 
@@ -110,7 +112,7 @@ def describe(
         out_dtype=None if out_dtype is None else checks.result_type("out_dtype", out_dtype),
         pre_ops=post.check(pre_ops, has_out=True, name="pre_ops").graph,
         post_ops=post.check(post_ops, has_out=True).graph,
-        algorithm=checks.choice("algorithm", algorithm, ("auto", "direct")),
+        algorithm=checks.choice("algorithm", algorithm, ALGORITHMS),
         precision=checks.choice("precision", precision, ERROR_BOUNDS),
     )
     if spec.pre_ops.accumulates:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitgen.dtypes import S32
-from jitgen.kernels.conv import packing, toom_cook
+from jitgen.kernels.conv import packing
 from jitgen.kernels.conv.config import ConvConfig, Path, Pipeline, round_up
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.tile import CACHE_LINE
@@ -54,14 +54,12 @@ class WeightLayout:
         self.transformed_section_bytes = self.last_point_groups = 0
         if method := layer.toom_cook:
             slabs = math.prod(d.phases for d in dimensions) * method.points
-            section_bytes = tiling.section // tiling.panel * toom_cook.panel_bytes(pipeline)
+            section_bytes = tiling.section // tiling.panel * pipeline.transformed_panel_bytes
             self.transformed_section_bytes = slabs * section_bytes
-            self.last_point_groups = method.tap_groups
+            groups = method.tap_groups
             if len(dimensions) == 1:  # the short groups, whose last taps are zeros, come last
-                (d,), (transform,) = dimensions, method.transforms
-                self.last_point_groups -= min(
-                    method.tap_groups * transform.taps - d.phase_taps, d.stride
-                )
+                groups -= algorithms.short_groups(dimensions[0], method.transforms[0])
+            self.last_point_groups = -(-groups // pipeline.adjacent_groups)
 
     def nbytes(self, *, transformed: bool = True) -> int:
         tiling = self._pipeline.tiling
@@ -89,22 +87,41 @@ class WeightLayout:
         transformed: bool = True,
     ) -> None:
         """Fill `nbytes` at an address that starts a cache line."""
-        places, tiling = self.addresses(address), self._pipeline.packing
+        places = self.addresses(address)
         steps.clear(address, 2 * self._vector_bytes)
         if bias is not None:
             steps.copy(places.bias, bias.address, 4 * self._channels)
         if scales is not None or not self._pipeline.config.layer.weights.is_float:
             given = scales.address if scales else arrays.address(steps.keep(self._ones))
             steps.copy(places.scales, given, 4 * self._channels)
-        source, taps, *strides = self._arranged(steps, weight)
-        function = cache.load(packing.generate, tiling, self._target)
-        self._run(steps, function, (source, places.packed, taps, *strides), self._packed_bytes)
+        self._copy(steps, weight, places.packed, backwards=False)
         if transformed and self.transformed_section_bytes:
-            function = cache.load(packing.generate_transform, tiling, self._target)
-            table, size = steps.keep(self._combinations), toom_cook.panel_bytes(self._pipeline)
-            sizes = self.panel_bytes, size, self.transformed_section_bytes
-            bounds = arrays.address(table), arrays.address(table) + table.nbytes
-            self._run(steps, function, (*places[2:], *sizes, *bounds), self.nbytes())
+            self._transform(steps, places, self._to_points, 1, 0, 0, backwards=False)
+
+    def unpack(self, steps: Steps, places: Addresses, parts: int, flag: int, weight: View) -> None:
+        """Add up parts of transformed gradients into a dense float32 array.
+
+        The word at `flag` is set if a result is not finite.
+        """
+        part_bytes = self.nbytes() - self.nbytes(transformed=False)
+        self._transform(steps, places, self._from_points, parts, part_bytes, flag, backwards=True)
+        self._copy(steps, weight, places.packed, backwards=True)
+
+    def _copy(self, steps: Steps, weight: View, packed: int, *, backwards: bool) -> None:
+        address, taps, *strides = self._arranged(steps, weight)
+        config = packing.PackConfig(self._pipeline.packing, backwards)
+        function = cache.load(packing.generate, config, self._target)
+        self._run(steps, function, (address, packed, taps, *strides), self._packed_bytes)
+
+    def _transform(
+        self, steps: Steps, places: Addresses, table: Array, *parts: int, backwards: bool
+    ) -> None:
+        config = packing.PackConfig(self._pipeline.packing, backwards)
+        function = cache.load(packing.generate_transform, config, self._target)
+        sizes = self._pipeline.transformed_panel_bytes, self.transformed_section_bytes
+        start = arrays.address(steps.keep(table))
+        arguments = *places[2:], self.panel_bytes, *sizes, start, start + table.nbytes, *parts
+        self._run(steps, function, arguments, self.nbytes() * parts[0])
 
     def _run(self, steps: Steps, function: Function, arguments: Sequence[int], size: int) -> None:
         panels = self._pipeline.packing.groups * self._pipeline.packing.panels
@@ -138,21 +155,42 @@ class WeightLayout:
         return np.ones(self._channels, np.float32)
 
     @cached_property
-    def _combinations(self) -> Array:
-        """The table of `packing.Combination`s and their `Term`s."""
-        method, tiling = self._pipeline.config.layer.toom_cook, self._pipeline.tiling
-        assert method is not None
-        factors = reduce(np.kron, map(_factors, self._dimensions, method.transforms))
-        slabs, groups = np.divmod(np.arange(math.prod(factors.shape[:3])), method.tap_groups)
-        size = toom_cook.panel_bytes(self._pipeline)
-        targets = slabs * (tiling.section // tiling.panel * size) + groups * (
-            size // method.tap_groups
+    def _to_points(self) -> Array:
+        slabs, taps, factors = self._terms()
+        return _combinations(self._slab_offsets(), slabs, taps * self.tap_step, factors)
+
+    @cached_property
+    def _from_points(self) -> Array:
+        slabs, taps, factors = self._terms()
+        order, offsets = np.argsort(taps, kind="stable"), np.arange(taps.max() + 1) * self.tap_step
+        return _combinations(
+            offsets, taps[order], self._slab_offsets()[slabs[order]], factors[order]
         )
-        factors = factors.reshape(len(targets), -1).astype(np.float32)
-        rows, taps = np.nonzero(factors)
-        terms = np.stack([taps * tiling.tap_bytes, factors[rows, taps].view(np.uint32)], 1)
-        counts = np.bincount(rows, minlength=len(targets))
-        return np.insert(terms, np.cumsum(counts) - counts, np.stack([targets, counts], 1), 0)
+
+    def _slab_offsets(self) -> Array:
+        """Where a panel's transformed weights are for each phase, point and tap group."""
+        method, tiling = self._pipeline.toom_cook, self._pipeline.tiling
+        size = self._pipeline.transformed_panel_bytes
+        points = np.arange(0, self.transformed_section_bytes, tiling.section // tiling.panel * size)
+        return np.add.outer(points, np.arange(0, size, size // method.tap_groups)).ravel()
+
+    def _terms(self) -> tuple[Array, Array, Array]:
+        """The transform as a sparse matrix: each entry's slab, its tap and its factor."""
+        method = self._pipeline.toom_cook
+        if method.points == 1:
+            taps = np.arange(method.tap_groups)
+            return taps, taps, np.ones(len(taps))
+        factors = reduce(np.kron, map(_factors, self._dimensions, method.transforms))
+        factors = factors.reshape(-1, factors.shape[-1])
+        slabs, taps = np.nonzero(factors)
+        return slabs, taps, factors[slabs, taps]
+
+
+def _combinations(targets: Array, rows: Array, sources: Array, factors: Array) -> Array:
+    """A table of `packing.Combination`s and their `Term`s, which are sorted by their `rows`."""
+    terms = np.stack([sources, factors.astype(np.float32).view(np.uint32)], 1)
+    counts = np.bincount(rows, minlength=len(targets))
+    return np.insert(terms, np.cumsum(counts) - counts, np.stack([targets, counts], 1), 0)
 
 
 def _low_halves(weight: Array) -> Array:

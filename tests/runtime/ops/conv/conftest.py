@@ -3,8 +3,9 @@ import math
 import pytest
 
 from jitgen.kernels.conv.config import Path
+from jitgen.kernels.conv.transforms import Transform
 from jitgen.runtime.machine.cache import forget_plans
-from jitgen.runtime.ops.conv import blocking, core
+from jitgen.runtime.ops.conv import algorithms, blocking, core, weight_gradient
 
 
 @pytest.fixture(params=[path.name.lower() for path in Path])
@@ -33,4 +34,27 @@ def block_bytes(monkeypatch):
         forget_plans()
 
     yield limit
+    forget_plans()
+
+
+@pytest.fixture
+def use_transforms(monkeypatch):
+    """A function that makes every call use these transforms, on the axes that can."""
+
+    def use(*transforms):
+        def with_these(layer, dimensions, *_):
+            chosen = tuple(
+                Transform() if d.stride > 1 and d.spacing > 1 else transform
+                for d, transform in zip(dimensions, transforms, strict=True)
+            )
+            method = algorithms.method_of(dimensions, chosen)
+            return layer._replace(toom_cook=method if method.points > 1 else None)
+
+        for module in core, weight_gradient:
+            monkeypatch.setattr(module, "with_best_path", lambda layer, *_: layer)
+            monkeypatch.setattr(module, "with_best_algorithm", with_these)
+        monkeypatch.setattr(algorithms, "suits_image", lambda layer, *_: bool(layer.toom_cook))
+        forget_plans()
+
+    yield use
     forget_plans()

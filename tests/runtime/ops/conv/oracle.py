@@ -28,11 +28,14 @@ def transposed(x, weight, bias=None, *, stride=1, padding=None, output_padding=0
 def forward(x, weight, bias=None, *, padding=None, padding_mode="zeros", **options):
     """Channels-first. `padding` has a pair for each axis, and is added by NumPy."""
     rank = np.ndim(weight) - 2
-    modes = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-    pairs = [(0, 0), (0, 0), *(padding or [(0, 0)] * rank)]
-    padded = np.pad(np.asarray(x, np.float64), pairs, modes[padding_mode])
+    x = padded(x, padding or [(0, 0)] * rank, padding_mode)
     function = getattr(torch.nn.functional, f"conv{rank}d")
-    return function(*map(as_float64, (padded, weight, bias)), **options).numpy()
+    return function(*map(as_float64, (x, weight, bias)), **options).numpy()
+
+
+def padded(x, padding, padding_mode):
+    modes = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+    return np.pad(np.asarray(x, np.float64), [(0, 0), (0, 0), *padding], modes[padding_mode])
 
 
 def random_forward_problem(rng, channels, rank, padding_mode="zeros"):

@@ -1,41 +1,14 @@
 """Toom-Cook convolution, forward and transposed, against PyTorch in float64."""
 
-import math
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import jitgen
-from jitgen.kernels.conv.config import ToomCook
 from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
-from jitgen.runtime.machine.cache import forget_plans
-from jitgen.runtime.ops.conv import algorithms, core
 from tests.runtime.ops.conv import oracle
 from tests.runtime.ops.conv.oracle import assert_close, laid_out, normal
-
-
-@pytest.fixture
-def use_transforms(monkeypatch):
-    """A function that makes every call use these transforms, on the axes that can."""
-
-    def use(*transforms):
-        def with_these(layer, dimensions, *_):
-            chosen = tuple(
-                Transform() if d.stride > 1 and d.spacing > 1 else transform
-                for d, transform in zip(dimensions, transforms, strict=True)
-            )
-            groups = math.prod(map(math.prod, map(algorithms.tap_groups, dimensions, chosen)))
-            is_used = any(transform.points > 1 for transform in chosen)
-            return layer._replace(toom_cook=ToomCook(chosen, groups) if is_used else None)
-
-        monkeypatch.setattr(core, "with_best_path", lambda layer, *_: layer)
-        monkeypatch.setattr(core, "with_best_algorithm", with_these)
-        monkeypatch.setattr(algorithms, "suits_image", lambda layer, *_: bool(layer.toom_cook))
-        forget_plans()
-
-    yield use
-    forget_plans()
 
 
 def check_random_problem(rng, use_transforms, place):
@@ -46,7 +19,9 @@ def check_random_problem(rng, use_transforms, place):
     if rank == 3 or (rank == 2 and rng.random() < 0.3):
         transforms[rng.integers(rank)] = Transform()
     use_transforms(*transforms)
-    channels = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 136), (3, 2, 3)][rng.integers(5)]
+    channels = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 136), (3, 2, 3), (1, 1, 20)][
+        rng.integers(6)
+    ]
     if rng.random() < 0.5:
         mode = rng.choice(["zeros", "reflect"]).item()
         x_shape, weight_shape, options = oracle.random_forward_problem(rng, channels, rank, mode)
