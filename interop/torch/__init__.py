@@ -1,7 +1,14 @@
-"""Drop-in replacements for torch.nn's recurrent layers and transposed convolutions."""
+"""Drop-in replacements for torch.nn's recurrent layers and convolutions."""
 
 from jitgen.interop.torch.cells import GRUCell, LSTMCell, RNNCell
-from jitgen.interop.torch.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from jitgen.interop.torch.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from jitgen.interop.torch.layers import AUGRU, GRU, LSTM, RNN
 from jitgen.interop.torch.swapping import accelerate, keep_packed_weights, restore
 
@@ -10,6 +17,9 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",

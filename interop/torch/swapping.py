@@ -23,16 +23,22 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.RNNCell: cells.RNNCell,
     nn.GRUCell: cells.GRUCell,
     nn.LSTMCell: cells.LSTMCell,
+    nn.Conv1d: conv.Conv1d,
+    nn.Conv2d: conv.Conv2d,
+    nn.Conv3d: conv.Conv3d,
     nn.ConvTranspose1d: conv.ConvTranspose1d,
     nn.ConvTranspose2d: conv.ConvTranspose2d,
     nn.ConvTranspose3d: conv.ConvTranspose3d,
 }
+_ONLY_IF_ASKED = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # The other way round. It grows as users' subclasses are accelerated.
 _originals = {accelerated: stock for stock, accelerated in _REPLACEMENTS.items()}
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, convolutions: bool = False) -> Model:
     """Have jitgen run the recurrent and transposed convolution modules of `model`, and return it.
+
+    With `convolutions`, it runs `Conv1d`, `Conv2d` and `Conv3d` too.
 
     Each module stays the same object, with its parameters, hooks and attributes. One warning names
     the modules of these kinds that were left alone, and says why.
@@ -41,6 +47,8 @@ def accelerate(model: Model) -> Model:
     for name, module in _named_modules(model):
         stock = _stock_class(type(module))
         if stock is None or isinstance(module, Accelerated):
+            continue
+        if stock in _ONLY_IF_ASKED and not convolutions:
             continue
         if reason := _objection(module, stock):
             left.append(_line(name, module, reason))
@@ -113,6 +121,8 @@ def _stock_class(cls: type[nn.Module]) -> type[nn.Module] | None:
 def _objection(module: nn.Module, stock: type[nn.Module]) -> str | None:
     if "forward" in vars(module) or type(module).forward is not stock.forward:
         return "it has its own forward"
+    if stock in _ONLY_IF_ASKED and type(module)._conv_forward is not stock._conv_forward:  # type: ignore[attr-defined]
+        return "it has its own _conv_forward"
     if isinstance(module, LazyModuleMixin):
         return "it is lazy; run the model once first"
     for name, parameter in module.named_parameters():

@@ -51,6 +51,9 @@ def test_opcheck_of_the_convolution(channels_last):
     tensors = leaf(2, 4, 5, 4), leaf(4, 3, 3, 2), leaf(6)
     options = [2, 3], [0, 0], [1, 1], 2, [1, 1], channels_last
     torch.library.opcheck(torch.ops.jitgen.conv_transpose, (*tensors, *options))
+    tensors = leaf(2, 4, 5, 4), leaf(6, 2, 3, 2), leaf(6)
+    options = [2, 1], [1, 0], [0, 0], 2, [1, 1], channels_last
+    torch.library.opcheck(torch.ops.jitgen.conv, (*tensors, *options))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +63,7 @@ def test_opcheck_of_the_convolution(channels_last):
         ("RNN", {}, (4, INPUTS)),
         ("GRUCell", {}, (3, INPUTS)),
         ("ConvTranspose1d", {"kernel_size": 4, "stride": 2}, (2, INPUTS, 6)),
+        ("Conv1d", {"kernel_size": 3, "stride": 2, "padding": 1}, (2, INPUTS, 6)),
     ],
 )
 def test_whole_graph(name, options, shape):

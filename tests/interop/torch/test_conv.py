@@ -1,4 +1,4 @@
-"""The transposed convolution modules, against torch.nn's in float64."""
+"""The convolution modules, against torch.nn's in float64."""
 
 import copy
 import pickle
@@ -9,7 +9,6 @@ from torch import nn
 
 import jitgen
 from jitgen.interop import torch as jt
-from jitgen.interop.torch import conv
 from tests.interop.torch.oracle import assert_close, assert_same_passes, pair
 
 CASES = [
@@ -30,6 +29,74 @@ def test_both_passes(size, options):
     assert_same_passes(module, exact, x)
     assert_same_passes(module, exact, x[0])
     assert_close(module(x[:0]), exact(x[:0].double()))
+
+
+FORWARD_CASES = [
+    ((300,), {"kernel_size": 7, "padding": "same", "dilation": 2}),
+    ((30,), {"kernel_size": 4, "padding": "same", "groups": 2}),
+    ((20, 18), {"kernel_size": 3, "padding": 1, "padding_mode": "reflect"}),
+    ((9, 8), {"kernel_size": (3, 2), "stride": (2, 3), "padding": (2, 0), "bias": False}),
+    ((4, 3, 5), {"kernel_size": 2, "padding": "valid", "dilation": (1, 2, 1)}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("size", "options"), FORWARD_CASES)
+def test_both_passes_of_a_forward_convolution(size, options):
+    (module, exact), x = pair(f"Conv{len(size)}d", 32, 48, **options), torch.randn(2, 32, *size)
+    with jitgen.trace() as kernels:
+        assert_same_passes(module, exact, x, tolerance=2e-5)
+    assert {"conv", "conv_transpose", "conv_backward_weights"} <= {k.name for k in kernels}
+    assert_same_passes(module, exact, x[0], tolerance=2e-5)
+    with torch.no_grad():
+        assert_close(module(x), exact(x.double()), 2e-5)
+    if len(size) == 2:
+        last = x.contiguous(memory_format=torch.channels_last)
+        assert module(last).stride() == exact(last.double()).stride()
+        assert_same_passes(module, exact, last, tolerance=2e-5)
+
+
+def test_outputs_that_no_input_reaches_have_no_gradient():
+    module, exact, x = modules((7,), {"kernel_size": 2, "dilation": 4, "output_padding": 3})
+    assert_same_passes(module, exact, x)
+
+
+def test_batched_gradients():
+    module, exact, x = modules(*CASES[0])
+    jacobians = [
+        torch.autograd.functional.jacobian(function, given, vectorize=True)
+        for function, given in ((module, x), (exact, x.double()))
+    ]
+    assert_close(*jacobians)
+
+
+def test_forward_convolutions_are_swapped_only_if_asked():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 3, 3))
+    assert [*map(type, jt.accelerate(model))] == [nn.Conv2d, jt.ConvTranspose2d]
+    assert [*map(type, jt.accelerate(model, convolutions=True))] == [jt.Conv2d, jt.ConvTranspose2d]
+    assert [*map(type, jt.restore(model))] == [nn.Conv2d, nn.ConvTranspose2d]
+
+
+def opinfo_samples(rank, transposed):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    name = f"nn.functional.conv{'_transpose' * transposed}{rank}d"
+    (info,) = (info for info in op_db if info.name == name)
+    return info.sample_inputs("cpu", torch.float32)
+
+
+@pytest.mark.fuzz
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_opinfo_samples(rank, transposed):
+    for sample in opinfo_samples(rank, transposed):
+        weight, bias = (*sample.args, None)[:2]
+        whole, grouped = weight.shape[0], weight.shape[1] * sample.kwargs.get("groups", 1)
+        channels = (whole, grouped) if transposed else (grouped, whole)
+        name, options = f"Conv{'Transpose' * transposed}{rank}d", {"bias": bias is not None}
+        module, exact = pair(name, *channels, weight.shape[2:], **sample.kwargs, **options)
+        assert_same_passes(module, exact, sample.input, tolerance=2e-5)
 
 
 def test_output_size():
@@ -53,7 +120,7 @@ def test_channels_last_is_read_and_written_in_place(case, layout, monkeypatch):
         seen.extend((array.ctypes.data, array.flags.c_contiguous) for array in (x, y))
         return y
 
-    monkeypatch.setattr(conv.jitgen, "conv_transpose", watched)
+    monkeypatch.setattr(jitgen, "conv_transpose", watched)
     y = module(last)
     assert seen == [(last.data_ptr(), True), (y.data_ptr(), True)]
     assert y.is_contiguous(memory_format=layout)
