@@ -40,8 +40,8 @@ def test_every_kind_is_swapped_in_place():
     modules, parameters = list(model.modules()), list(model.parameters())
     keys = list(model.state_dict())
     with warnings.catch_warnings(action="error"):
-        assert jt.accelerate(jt.accelerate(model)) is model
-    assert len(names) == 9
+        assert jt.accelerate(jt.accelerate(model), convolutions=True) is model
+    assert len(names) == 12
     assert all(type(model[name]) is getattr(jt, name) for name in names)
     assert list(model.modules()) == modules
     assert list(map(id, model.parameters())) == list(map(id, parameters))
