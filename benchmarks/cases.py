@@ -106,6 +106,24 @@ class Reduction(Case):
 
 
 @dataclass(frozen=True)
+class RaggedSums(Case):
+    """Many calls, on arrays whose lengths keep changing."""
+
+    count: int
+    longest: int
+
+    def describe(self) -> str:
+        return f"{self.count} sums of 1 to {self.longest}"
+
+    def inputs(self) -> Arrays:
+        lengths = np.random.default_rng(0).integers(1, self.longest + 1, self.count)
+        return {"x": _Draw()(self.longest, low=0), "lengths": lengths}
+
+    def pieces(self, data: Arrays) -> list[Array]:
+        return [data["x"][:length] for length in data["lengths"]]
+
+
+@dataclass(frozen=True)
 class Recurrent(Case):
     """One layer over a sequence, from a given state. GRUs are linear before reset.
 

@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import math
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,8 @@ PEERS_BY_SUITE = {
     "model": ("onnxruntime",),
 }
 
+_SELF_CONTAINED = "calls", "server", "start"  # suites that take only --rounds
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         default="kernels",
-        choices=[*PEERS_BY_SUITE, "server", "start", "report"],
+        choices=[*PEERS_BY_SUITE, *_SELF_CONTAINED, "report"],
         help="what to time (default: kernels); report shows saved results again",
     )
     add("files", nargs="*", type=Path, metavar="FILE", help="model: an .onnx; report: .json files")
@@ -69,14 +72,8 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         _check_arguments(args)
-        if args.suite == "server":
-            from jitgen.benchmarks import server
-
-            return server.run(args.rounds)
-        if args.suite == "start":
-            from jitgen.benchmarks import start
-
-            return start.run(args.rounds)
+        if args.suite in _SELF_CONTAINED:
+            return int(import_module(f"jitgen.benchmarks.{args.suite}").run(args.rounds))
         saved = args.suite == "report"
         reports = [Report.load(path) for path in args.files] if saved else [_measure(args)]
         for report in reports:
@@ -131,7 +128,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
         for option in ("case", "isa", "threads", "peers", "json"):
             if getattr(args, option):
                 raise ValueError(f"--{option} is for a timed suite; report takes only --chart")
-    if args.suite in ("server", "start"):
+    if args.suite in _SELF_CONTAINED:
         for option in ("case", "isa", "threads", "peers", "json", "chart"):
             if getattr(args, option):
                 raise ValueError(

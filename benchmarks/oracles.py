@@ -12,6 +12,7 @@ from jitgen.benchmarks.cases import (
     Convolution,
     Model,
     PostGemm,
+    RaggedSums,
     Recurrent,
     Reduction,
     Staging,
@@ -24,6 +25,8 @@ def expected(case: Case) -> Arrays:
         from jitgen.benchmarks.models import repeatable_outputs
 
         return repeatable_outputs(case)
+    if isinstance(case, RaggedSums):
+        return {"y": np.cumsum(data["x"], dtype=np.float64)[data["lengths"] - 1]}
     if isinstance(case, Reduction):
         options = {} if case.operation == "max" else {"dtype": np.float64}
         return {"y": np.asarray(getattr(np, case.operation)(data["x"], case.axes, **options))}

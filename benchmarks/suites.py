@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from jitgen.benchmarks.cases import Case, Convolution, PostGemm, Recurrent, Reduction, Staging
+from jitgen.benchmarks.cases import (
+    Case,
+    Convolution,
+    PostGemm,
+    RaggedSums,
+    Recurrent,
+    Reduction,
+    Staging,
+)
 
 KERNELS = (
     PostGemm("gru-lbr-bwd", 64, 256),
@@ -21,6 +29,7 @@ REDUCTIONS = (
     Reduction("logits-max", "max", (4096, 77), (1,)),
     Reduction("avg-pool", "mean", (32, 512, 7, 7), (2, 3)),
     Reduction("channel-mean", "mean", (32, 64, 56, 56), (0, 2, 3)),
+    RaggedSums("ragged", 10_000, 4999),
 )
 
 # Name, cell, steps, batch, inputs, units.

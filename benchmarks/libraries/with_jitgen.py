@@ -15,6 +15,7 @@ from jitgen.benchmarks.cases import (
     Convolution,
     Model,
     PostGemm,
+    RaggedSums,
     Recurrent,
     Reduction,
     Staging,
@@ -31,6 +32,11 @@ def version() -> str:
 
 def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
     match case:
+        case RaggedSums():
+            pieces = case.pieces(data)
+            yield Job(
+                "a call each", lambda: [*map(jitgen.sum, pieces)], lambda y: {"y": np.array(y)}
+            )
         case Reduction():
             yield Job("function", partial(getattr(jitgen, case.operation), data["x"], case.axes))
         case Recurrent(task="step"):

@@ -5,7 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from jitgen.benchmarks.cases import Arrays, Case, PostGemm, Reduction, Staging, aligned_copy
+from jitgen.benchmarks.cases import (
+    Arrays,
+    Case,
+    PostGemm,
+    RaggedSums,
+    Reduction,
+    Staging,
+    aligned_copy,
+)
 from jitgen.benchmarks.libraries import Job
 from jitgen.benchmarks.oracles import gate_gradients, staged
 
@@ -16,6 +24,11 @@ def version() -> str:
 
 def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
     match case:
+        case RaggedSums():
+            pieces = case.pieces(data)
+            yield Job(
+                "a call each", lambda: [*map(np.ndarray.sum, pieces)], lambda y: {"y": np.array(y)}
+            )
         case Reduction():
             # The method skips the dispatch that the function of the same name goes through.
             yield Job("method", partial(getattr(data["x"], case.operation), case.axes))

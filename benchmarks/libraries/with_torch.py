@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from jitgen.benchmarks.cases import (
@@ -13,6 +14,7 @@ from jitgen.benchmarks.cases import (
     Arrays,
     Case,
     Convolution,
+    RaggedSums,
     Recurrent,
     Reduction,
 )
@@ -26,6 +28,11 @@ def version() -> str:
 def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
     torch.set_num_threads(threads)
     match case:
+        case RaggedSums():
+            pieces = [*map(torch.from_numpy, case.pieces(data))]
+            yield Job(
+                "a call each", lambda: [*map(torch.sum, pieces)], lambda y: {"y": np.array(y)}
+            )
         case Reduction():
             method = "amax" if case.operation == "max" else case.operation
             call = partial(getattr(torch.from_numpy(data["x"]), method), case.axes)

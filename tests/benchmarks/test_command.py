@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper, save
 
 import jitgen
-from jitgen.benchmarks import command, oracles
+from jitgen.benchmarks import calls, command, oracles
 from jitgen.benchmarks.cases import Reduction
 from jitgen.benchmarks.libraries import find_onednn
 from jitgen.benchmarks.libraries.settings import environment_for
@@ -180,3 +180,11 @@ def test_a_worker_flags_wrong_results_and_outlives_errors_and_its_own_death():
         worker._process.kill()
         worker._process.wait()
         assert worker.ask("prepare", case, reference, 1e-3).right
+
+
+def test_the_calls_suite_times_each_row(capsys, monkeypatch):
+    monkeypatch.setattr(calls, "_SECONDS", 0)
+    assert calls.run(rounds=1) == 0
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert len(rows) == 6
+    assert all(float(row[42:51]) > 0 for row in rows)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from jitgen.benchmarks import oracles
-from jitgen.benchmarks.cases import Convolution, PostGemm, Recurrent, Reduction, Staging
+from jitgen.benchmarks.cases import Convolution, PostGemm, RaggedSums, Recurrent, Reduction, Staging
 from jitgen.benchmarks.libraries import LIBRARIES, load_adapter
 from jitgen.benchmarks.libraries.settings import environment_for
 from jitgen.benchmarks.processes import Worker
@@ -39,11 +39,21 @@ CONVOLUTIONS = [
 ]
 COMMON = [*REDUCTIONS, *INFERENCE, *CONVOLUTIONS]
 TRAINING = [*GRADIENTS, *STEPS, Recurrent("LiGRU", "LiGRU", 4, 3, 5, 8, task="gradients")]
+RAGGED = RaggedSums("ragged", 9, 30)
 IN_PROCESS = {
-    "numpy": [*KERNELS, *REDUCTIONS],
-    "torch": [*COMMON, *TRAINING, *BFLOAT16, *FLOAT16, *INT8],
+    "numpy": [RAGGED, *KERNELS, *REDUCTIONS],
+    "torch": [RAGGED, *COMMON, *TRAINING, *BFLOAT16, *FLOAT16, *INT8],
     "onnxruntime": [*COMMON, *FLOAT16, INT8[0]],
-    "jitgen": [*KERNELS, *COMMON, *TRAINING, AUGRU_GRADIENTS, BFLOAT16[1], FLOAT16[1], INT8[1]],
+    "jitgen": [
+        RAGGED,
+        *KERNELS,
+        *COMMON,
+        *TRAINING,
+        AUGRU_GRADIENTS,
+        BFLOAT16[1],
+        FLOAT16[1],
+        INT8[1],
+    ],
 }
 
 

@@ -189,3 +189,15 @@ def test_mistakes_are_explained_before_code_runs(call, error, message):
 def test_the_example():
     output = run_python((ROOT / "examples/custom_kernel.py").read_text())
     assert "sse41: matches NumPy" in output and "vrndscaleps" in output
+
+
+def test_a_result_keeps_its_inputs_order_in_memory():
+    @jitgen.elementwise
+    def add(v, x, y):
+        return x + y
+
+    x = whole_numbers(4, 5, 6)
+    for a, b in (x.T, x.T), (x.transpose(1, 2, 0), 2.0), (x[0, :, :1].T, x.T[:, :, 0]), (x, x[0]):
+        found, expected = add(a, b), a + b
+        np.testing.assert_array_equal(found, expected)
+        assert found.strides == expected.strides
