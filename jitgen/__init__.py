@@ -52,6 +52,7 @@ _EXPORTS = {
     "elementwise": "jitgen.runtime.ops.custom.elementwise",
     "get_num_threads": "jitgen.runtime.machine.threads",
     "gru_lbr_bwd_postgemm": "jitgen.runtime.ops.postgemm",
+    "jit": "jitgen.runtime.ops.jit.function",
     "max": "jitgen.runtime.ops.reduce.api",
     "mean": "jitgen.runtime.ops.reduce.api",
     "measure_bandwidth": "jitgen.runtime.ops.limits",
@@ -86,6 +87,7 @@ if TYPE_CHECKING:
     )
     from jitgen.runtime.ops.custom.elementwise import elementwise as elementwise
     from jitgen.runtime.ops.custom.whole import custom_kernel as custom_kernel
+    from jitgen.runtime.ops.jit.function import jit as jit
     from jitgen.runtime.ops.limits import measure_bandwidth as measure_bandwidth
     from jitgen.runtime.ops.limits import measure_fma_peak as measure_fma_peak
     from jitgen.runtime.ops.post_ops import Accumulate as Accumulate

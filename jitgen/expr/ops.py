@@ -177,6 +177,9 @@ _comparison("less", "<")
 _comparison("less_equal", "<=")
 equal: Op = _comparison("equal", "==")
 not_equal = _comparison("not_equal", "!=")
+not_at_most = define(  # greater, or either is NaN
+    "not_at_most", lambda v, a, b: v.compare(a, "not <=", b), operands=2, dtype=BOOL
+)
 isnan = define("isnan", Vectors.is_nan, dtype=BOOL, kinds=_ANY)
 define(
     "where",

@@ -44,7 +44,7 @@ def _operators(name: str) -> tuple[Callable[..., Any], ...]:
     )
 
 
-def _refused(what: str, reason: str = _ELEMENT_WISE) -> Callable[..., NoReturn]:
+def refused(what: str, reason: str = _ELEMENT_WISE) -> Callable[..., Any]:
     def refuse(*_: object, **__: object) -> NoReturn:
         raise TraceError(what, reason)
 
@@ -76,12 +76,8 @@ class Tracer:
     ) -> Tracer:
         if function.__name__ not in _FUNCTIONS:
             raise TraceError(function.__name__)
-        traced = _FUNCTIONS[function.__name__]
-        try:
-            inspect.signature(traced).bind(*args, **kwargs)
-        except TypeError as error:
-            raise TraceError(f"this call of {function.__name__}", str(error)) from None
-        return traced(*args, **kwargs)
+        result: Tracer = call(function.__name__, _FUNCTIONS[function.__name__], args, kwargs)
+        return result
 
     def clip(self, min: Any = None, max: Any = None) -> Tracer:
         low, high = -math.inf if min is None else min, math.inf if max is None else max
@@ -110,15 +106,31 @@ class Tracer:
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
     __neg__, __pos__ = _operator("negative"), _operator("positive")
     __abs__, __invert__ = _operator("absolute"), _operator("invert")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
 
-    __bool__ = _refused("an array's truth", "in place of if, and, or, max and min, use np.where")
-    __float__ = _refused("an array as a Python number", "use NumPy's functions, not math's")
-    __array__ = _refused("a conversion to a NumPy array")
+    __bool__ = refused("an array's truth", "in place of if, and, or, max and min, use np.where")
+    __float__ = refused("an array as a Python number", "use NumPy's functions, not math's")
+    __array__ = refused("a conversion to a NumPy array")
+
+
+def call(
+    name: str, traced: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call what stands for NumPy's function, which may take fewer arguments."""
+    try:
+        return traced(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(traced).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TraceError(f"this call of {name}", str(error)) from None
+        raise
 
 
 def _dispatch(name: str, *operands: Any) -> Tracer:
@@ -161,10 +173,10 @@ class Element(Tracer):
     def __repr__(self) -> str:
         return f"<traced {self.node.dtype.numpy_name} array>"
 
-    __getitem__ = _refused("indexing")
-    __setitem__ = _refused("assignment to an index", "use np.where")
-    __iter__ = _refused("a loop over an array")
-    __len__ = _refused("an array's length")
+    __getitem__ = refused("indexing")
+    __setitem__ = refused("assignment to an index", "use np.where")
+    __iter__ = refused("a loop over an array")
+    __len__ = refused("an array's length")
 
 
 def _node(value: Any, float_type: DType) -> Node:

@@ -14,7 +14,7 @@ from jitgen.simd.lanes import INTEGER_SUFFIX, Lanewise, Mask, Vec
 
 __all__ = ["Lanewise", "Mask", "Vec", "Vectors"]
 
-_PREDICATES = {"==": 0, "<": 1, "<=": 2, "unordered": 3, "!=": 4}
+_PREDICATES = {"==": 0, "<": 1, "<=": 2, "unordered": 3, "!=": 4, "not <=": 6}
 _MIRRORED = {">": "<", ">=": "<="}
 _SIGNED = {1: S8, 2: S16, 4: S32, 8: S64}
 
@@ -314,7 +314,7 @@ class Vectors:
         """Combine all lanes. The result is a 16-byte vector with one active lane."""
         distance = a.v.width // 2
         while distance >= self.dtype.size:
-            a = combine(a, _moved_down(a, distance))
+            a = combine(a, moved_down(a, distance))
             if not isinstance(a, Vec) or a.v.width < distance:
                 raise TypeError("fold's function must return a vector as wide as its operands")
             distance //= 2
@@ -335,6 +335,8 @@ class Vectors:
             name, immediates = "CMP" + self.suffix, (_PREDICATES[relation],)
         elif relation == "unordered":
             return self.compare(a, "!=", a)
+        elif relation == "not <=":
+            return self.compare(b, "<", a)
         elif relation in ("!=", "<="):
             return ~self.compare(b, "==" if relation == "!=" else "<", a)
         elif relation == "<" and self.dtype.size == 8 and not self.isa.avx:
@@ -378,7 +380,7 @@ class Vectors:
         return self.of(_SIGNED[self.dtype.size])
 
 
-def _moved_down(a: Vec, distance: int) -> Vec:
+def moved_down(a: Vec, distance: int) -> Vec:
     """A vector as wide as `a`, which starts with the `distance` bytes after a's first so many."""
     v = a.v
     if distance < 4:

@@ -104,7 +104,8 @@ class Steps:
 
     def before(self, function: Callable[..., Any], *arguments: Any) -> Held:
         """Call a function that changes nothing. A replay calls it before any kernel."""
-        self._kept.append(result := Held(function(*unwrapped(arguments))))
+        value = function(*unwrapped(arguments))
+        self._kept.append(result := Held(value, id(value)))
         return result
 
     def after(self, function: Callable[..., Any], *arguments: Any) -> Held:

@@ -21,6 +21,7 @@ from jitgen.kernels.loops.reduce.config import (
 )
 from jitgen.kernels.loops.reduce.layouts import words_at
 from jitgen.kernels.loops.reduce.walk import Tile, Walk
+from jitgen.kernels.loops.strided import copy_element
 from jitgen.simd import conversion, transfer
 from jitgen.simd.vectors import Vec, Vectors
 
@@ -157,8 +158,6 @@ def _copy(
             start += whole
             left.set(count % (width // size))
     with asm.repeat(left, "copy_elements"):
-        element = asm.integer()
-        asm.emit("MOV" if size >= 4 else "MOVZX", element.low(max(4, size)), start.at().sized(size))
-        asm.MOV(to.at(), element.low(size))
+        copy_element(asm, to.at(), start.at(), size)
         to += target[1]
         start += source[1]

@@ -13,9 +13,10 @@ from jitgen.asm.scalars import Int, Integer
 from jitgen.expr.graph import constant
 from jitgen.kernels.loops.reduce import states
 from jitgen.kernels.loops.reduce.config import SOURCE, TILE_BYTES, ReduceConfig, most_lanes
-from jitgen.kernels.loops.reduce.reader import Reader, Stride
+from jitgen.kernels.loops.reduce.reader import Reader
 from jitgen.kernels.loops.reduce.states import State
 from jitgen.kernels.loops.reduce.walk import Block, Cascade, Tile, Walk
+from jitgen.kernels.loops.strided import Stride
 from jitgen.simd import transfer
 from jitgen.simd.vectors import Mask, Vec, Vectors
 
@@ -196,7 +197,7 @@ class Columns(Accumulator):
                 for slot in self._slots(tile, "columns"):
                     first = row.at(slot.at_most(last_slot) * reader.stride)
                     ahead = depth if self.config.layout.prefetch else 0
-                    places = rows.places(first, depth + ahead)
+                    places = list(rows.places(first, depth + ahead))
                     for place in places[depth:]:
                         asm.PREFETCHT1(place.sized(1))
                     terms = reader.read_all(places[:depth])

@@ -1,33 +1,13 @@
 """Reading the source: any type, byte order and stride, as lanes of partial results."""
 
-from collections.abc import Iterator
-
-from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F64, U8, DType
 from jitgen.kernels.loops.reduce.config import ReduceConfig
 from jitgen.kernels.loops.reduce.states import State, lift
+from jitgen.kernels.loops.strided import Stride, gather
 from jitgen.simd import conversion, transfer
 from jitgen.simd.vectors import Vec, Vectors
-
-_INSERT = {1: "PINSRB", 2: "PINSRW", 4: "INSERTPS"}
-
-
-class Stride:
-    """Addresses a run-time distance apart, four to a base register."""
-
-    def __init__(self, asm: Assembler, stride: Int) -> None:
-        self._asm, self.stride, self._triple = asm, stride, stride * 3
-
-    def places(self, first: Memory, count: int) -> list[Memory]:
-        stride = self.stride
-        places: list[Memory] = []
-        for _ in range(0, count, 4):
-            start = self._asm.address_of(first)
-            places += start.at(), start.at(stride), start.at(stride, 2), start.at(self._triple)
-            first = start.at(stride, 4)
-        return places[:count]
 
 
 class Reader:
@@ -51,7 +31,7 @@ class Reader:
         v, dtype = self.v, self._elements.dtype
         packed = Vectors(v.asm, U8, max(16, self.lanes * dtype.size))
         if self._apart:
-            raw = self._gather(packed, iter(self._apart.places(place, self.lanes)))
+            raw = gather(v.asm, self._apart.places(place, self.lanes), self.lanes, dtype.size)
         else:
             raw = Vec(packed, transfer.load(v.asm, place, self.lanes, dtype.size, None))
         if self._elements.swapped:
@@ -60,21 +40,6 @@ class Reader:
         if self._elements.boolean:
             raw = packed.minimum(raw, 1)
         return _as_lanes(v, raw, dtype)
-
-    def _gather(self, packed: Vectors, places: Iterator[Memory]) -> Vec:
-        asm, size = packed.asm, self._elements.dtype.size
-        if packed.width > 16:
-            half = packed.fitting(16)
-            return packed.join(self._gather(half, places), self._gather(half, places))
-        result = Vec(packed, transfer.load(asm, next(places), 1, size, None))
-        operands = [result] * (2 if asm.isa.avx else 1)
-        for lane in range(1, min(self.lanes, 16 // size)):
-            place = next(places).sized(size)
-            if size == 8:
-                asm.simd("MOVHPS", *operands, place)
-            else:
-                asm.simd(_INSERT[size], *operands, place, lane << 4 if size == 4 else lane)
-        return result
 
 
 def _as_lanes(v: Vectors, raw: Vec, dtype: DType) -> Vec:

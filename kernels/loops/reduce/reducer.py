@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from jitgen.dtypes import DType
-from jitgen.expr.graph import Node, constant, variable
+from jitgen.expr.graph import Node, constant, substitute, variable
 from jitgen.expr.ops import cost
 
 Words = tuple[Node, ...]  # a partial result
@@ -37,6 +37,7 @@ class Reducer(NamedTuple):
     idempotent: bool  # whether an element may be combined twice
     costly: bool
     element_words: int = 1
+    follow: Words = ()  # a cheaper `combine`, where the right's elements come after the left's
 
     @property
     def lanes(self) -> DType:
@@ -50,6 +51,15 @@ class Reducer(NamedTuple):
     def rounds(self) -> bool:
         """Whether the order of operations matters."""
         return self.lanes.is_float and not self.idempotent
+
+    @property
+    def adds_floats(self) -> bool:
+        return self.lanes.is_float and [word.op for word in self.combine] == ["add"]
+
+    def joined(self, left: Words, right: Words) -> Words:
+        """`combine`, of other nodes."""
+        sides = (*self.words_named("left"), *self.words_named("right"))
+        return tuple(substitute(self.combine, dict(zip(sides, (*left, *right)))))
 
     def words_named(self, name: str) -> Words:
         return _variables(name, self.lanes, self.words)

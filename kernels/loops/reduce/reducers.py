@@ -3,7 +3,7 @@
 import math
 from functools import cache, lru_cache
 
-from jitgen.dtypes import DType
+from jitgen.dtypes import S32, S64, DType
 from jitgen.expr import ops
 from jitgen.expr.graph import Node
 from jitgen.kernels.loops.reduce import extended
@@ -50,6 +50,36 @@ def minimum(lanes: DType) -> Reducer:
 @cache
 def largest_magnitude(lanes: DType) -> Reducer:
     return define("max", lanes, [0], _larger, lift=lambda x: (abs(x),))
+
+
+@cache
+def any_bits(lanes: DType) -> Reducer:
+    """Of ones and zeros. A loop nest stops at the first one."""
+    return define("any", lanes, [0], lambda a, b: (a[0] | b[0],))
+
+
+@cache
+def position(lanes: DType, *, largest: bool) -> Reducer:
+    """The first extreme element or NaN, and the bits of its index as a signed integer."""
+    index = S32 if lanes.size == 4 else S64
+
+    def beats(a: Node, b: Node) -> Node:
+        if not lanes.is_float:
+            return a > b if largest else a < b
+        return ops.not_at_most(*((a, b) if largest else (b, a))) & ops.equal(b, b)
+
+    def chosen(takes_right: Node, left: Words, right: Words) -> Words:
+        return tuple(ops.where(takes_right, new, old) for old, new in zip(left, right))
+
+    def combine(a: Words, b: Words) -> Words:
+        is_earlier = b[1].view(index) < a[1].view(index)
+        return chosen(beats(b[0], a[0]) | is_earlier & ~beats(a[0], b[0]), a, b)
+
+    worst = (maximum if largest else minimum)(lanes).identity[0].attributes[0]
+    name = "argmax" if largest else "argmin"
+    reducer = define(name, lanes, [worst, 0], combine, lift=lambda x: (x, x))
+    left, right = map(reducer.words_named, ("left", "right"))
+    return reducer._replace(follow=chosen(beats(right[0], left[0]), left, right))
 
 
 @lru_cache(maxsize=64)

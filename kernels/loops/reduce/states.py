@@ -25,6 +25,10 @@ def combine(reducer: Reducer, left: State, right: State) -> State:
     return _emit(reducer, reducer.combine, left=left, right=right)
 
 
+def follow(reducer: Reducer, earlier: State, later: State) -> State:
+    return _emit(reducer, reducer.follow or reducer.combine, left=earlier, right=later)
+
+
 def finish(reducer: Reducer, total: State, count: Vec) -> State:
     return _emit(reducer, reducer.finish, total=total, count=(count,))
 

@@ -1,0 +1,95 @@
+"""Loading and storing an operand's elements, however it lies under the lanes."""
+
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int
+from jitgen.dtypes import BOOL
+from jitgen.expr import elements
+from jitgen.expr.elements import Elements
+from jitgen.kernels.loops.nest.config import Operand, Role
+from jitgen.kernels.loops.strided import Stride, copy_element, gather
+from jitgen.simd import conversion
+from jitgen.simd.loops import Array, Span
+from jitgen.simd.vectors import Vec, Vectors
+
+
+class Access:
+    """An operand at its current address. `stride` is along the lanes, unless they have no gaps."""
+
+    def __init__(self, asm: Assembler, operand: Operand, address: Int, stride: Memory | None):
+        self._asm, self._operand, self._address, self._stride = asm, operand, address, stride
+        self._dtype, self._size = operand.variable.dtype, operand.stored.size
+
+    def broadcast(self, v: Vectors) -> Elements:
+        """The first element, in every lane."""
+        if self._operand.role is not Role.ARRAY:
+            return v.holding(self._dtype).broadcast(self._address)
+        if self._operand.stored == self._dtype:
+            return elements.broadcast(v, self._address.at(), self._dtype)
+        return v.holding(self._dtype).broadcast(self._address.at(), self._operand.stored)
+
+    def load(self, span: Span) -> Elements:
+        asm, v, size = self._asm, span.v, self._size
+        if self._operand.role is not Role.ARRAY:
+            return self._count(span)
+        if self._stride is None:
+            return self._read(v, span.place(Array(self._address, self._operand.stored)))
+        first, stride = self._first(span)
+        if v.tail is None:
+            raw = gather(asm, Stride(asm, stride).places(first.at(), v.lanes), v.lanes, size)
+            return self._unpacked(v, raw)
+        buffer = asm.local(v.width)
+        asm.simd("MOVAPS", buffer, v.zeros())
+        for lane in asm.range(0, v.tail.count, name="gather"):
+            copy_element(asm, asm.address_of(buffer).at(lane, size), first.at(), size)
+            first += stride
+        return self._read(v.first(v.lanes), buffer)
+
+    def store(self, span: Span, value: Elements) -> None:
+        asm, v, size = self._asm, span.v, self._size
+        if self._stride is None:
+            self._write(v, span.place(Array(self._address, self._operand.stored)), value)
+            return
+        buffer, (first, stride) = asm.local(v.width), self._first(span)
+        self._write(v.first(v.lanes), buffer, value)
+        if v.tail is None:
+            for lane, place in enumerate(Stride(asm, stride).places(first.at(), v.lanes)):
+                copy_element(asm, place, buffer + lane * size, size)
+            return
+        for index in asm.range(0, v.tail.count, name="scatter"):
+            copy_element(asm, first.at(), asm.address_of(buffer).at(index, size), size)
+            first += stride
+
+    def _first(self, span: Span) -> tuple[Int, Int]:
+        stride = self._asm.integer(self._stride)
+        first = stride * (span.index + span.ahead)
+        first += self._address
+        return first, stride
+
+    def _count(self, span: Span) -> Vec:
+        lanes = span.v.holding(self._dtype)
+        if self._stride is None:
+            ahead = lanes.table(range(span.ahead, span.ahead + lanes.lanes), "lane_numbers")
+            return lanes.broadcast(self._address + span.index) + ahead
+        first, stride = self._first(span)
+        numbers = lanes.table(range(lanes.lanes), "lane_numbers")
+        return lanes.broadcast(first) + lanes.broadcast(stride) * numbers
+
+    def _read(self, v: Vectors, source: Memory) -> Elements:
+        if self._operand.stored == self._dtype:
+            return elements.load(v, source, self._dtype)
+        return v.holding(self._dtype).load(source, self._operand.stored)
+
+    def _write(self, v: Vectors, target: Memory, value: Elements) -> None:
+        if self._operand.stored == self._dtype:
+            elements.store(v, target, value, self._dtype)
+        else:
+            assert isinstance(value, Vec)
+            v.holding(self._dtype).store(target, value, self._operand.stored)
+
+    def _unpacked(self, v: Vectors, raw: Vec) -> Elements:
+        lanes, stored = v.holding(elements.lane_type(self._dtype)), self._operand.stored
+        if stored in (lanes.dtype, BOOL):
+            value = Vec(lanes, raw.operand)
+            return value != 0 if stored == BOOL else value
+        return conversion.widen(lanes, raw.register, stored)

@@ -1,0 +1,142 @@
+"""The loop nest's outline: loops, what is computed ahead of each, reductions and stores."""
+
+from collections.abc import Iterator, Sequence
+
+from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.operands import Label
+from jitgen.asm.scalars import Int, Integer
+from jitgen.expr.graph import CONSTANT, Node, ordered
+from jitgen.isa import Isa
+from jitgen.kernels.loops.nest.config import (
+    BLOCK_STEPS,
+    REDUCE,
+    Loop,
+    NestConfig,
+    arguments,
+    axes_of,
+    loops_of,
+    reducer_of,
+    terms_of,
+)
+from jitgen.kernels.loops.nest.scopes import Nest, Scope, Walk, lanes_for
+from jitgen.kernels.loops.nest.totals import Totals
+from jitgen.simd.vectors import Vec
+
+
+def generate(config: NestConfig, isa: Isa) -> Kernel:
+    moving = tuple(axes_of(operand.variable) for operand in config.operands)
+    asm = Assembler(config.name, isa, arguments(config.axes, moving))
+    targets, values = zip(*config.stores)
+    for scope in _inside(Nest(asm, config).outermost(), config.loops, values, targets):
+        _run_reductions(scope, values)
+        for n, lowering in scope.lowered(values):
+            # Every load comes before any store, so a target may be an input too.
+            for target, value in zip(targets, [*map(lowering.value, values)]):
+                scope.access(target).store(scope.spans[n], value)
+    return asm.finish()
+
+
+def _inside(
+    scope: Scope,
+    loops: Sequence[Loop],
+    roots: Sequence[Node],
+    targets: Sequence[Node] = (),
+    limit: Int | None = None,
+) -> Iterator[Scope]:
+    """The body of the innermost of these loops."""
+    if not loops:
+        yield scope
+        return
+    _hoist(scope, roots)
+    loop, used = loops[0], (*roots, *targets)
+    walk = Walk(scope, loop, used, lanes_for(scope.nest, scope.axes, loop, used))
+    for inner in walk.over(0, _length(scope, loop, limit)):
+        yield from _inside(inner, loops[1:], roots, targets, limit)
+
+
+def _hoist(scope: Scope, roots: Sequence[Node]) -> None:
+    """Compute as much of the roots as does not change in the loops to come."""
+    invariants = _invariants(scope, roots)
+    _run_reductions(scope, invariants)
+    for n, lowering in scope.lowered(invariants):
+        scope.values[n].update({node: lowering.value(node) for node in invariants})
+
+
+def _invariants(scope: Scope, roots: Sequence[Node]) -> list[Node]:
+    def is_invariant(node: Node) -> bool:
+        return scope.nest.dependence[node] <= scope.axes
+
+    found = filter(is_invariant, ordered(roots, is_invariant))
+    return [node for node in found if node.op != CONSTANT and node not in scope.values[0]]
+
+
+def _run_reductions(scope: Scope, roots: Sequence[Node]) -> None:
+    """Those that the roots need. Reductions that are ready together share their loops."""
+    while pending := _own_reductions(scope, roots):
+        ready = [node for node in pending if not _own_reductions(scope, node.args)]
+        group = [node for node in ready if loops_of(node) == loops_of(ready[0])]
+        _reduce(scope, group)
+
+
+def _own_reductions(scope: Scope, roots: Sequence[Node]) -> list[Node]:
+    """Those that belong in this scope, and have not been run."""
+    known, dependence = scope.values[0], scope.nest.dependence
+    nodes = scope.needed(roots)
+    return [n for n in nodes if n.op == REDUCE and n not in known and dependence[n] <= scope.axes]
+
+
+def _reduce(scope: Scope, group: Sequence[Node]) -> None:
+    asm, (*outer, last) = scope.nest.asm, loops_of(group[0])
+    terms = [term for node in group for term in terms_of(node)]
+    reducers, done = [*map(reducer_of, group)], Label("found")
+    asm.comment(", ".join(reducer.name for reducer in reducers))
+    _hoist(scope, terms)
+    around = scope.axes | {loop.axis for loop in outer}
+    lanes = lanes_for(scope.nest, around, last, terms, len(terms))
+    is_long = bool(outer) or not last.short
+    stops_early = bool(lanes) and [reducer.name for reducer in reducers] == ["any"]
+    is_blocked = stops_early or (is_long and any(reducer.adds_floats for reducer in reducers))
+    shapes = [lanes] if lanes else [(span.v.first(span.v.lanes), 1) for span in scope.spans]
+    totals = [
+        [Totals(each, *shape, blocked=is_long and each.adds_floats) for each in reducers]
+        for shape in shapes
+    ]
+
+    limit = scope.addresses[group[0].args[-1]] if any(x.limited for x in (*outer, last)) else None
+    for around_last in _inside(scope, outer, terms, limit=limit):
+        _hoist(around_last, terms)
+        walk, length = Walk(around_last, last, terms, lanes), _length(scope, last, limit)
+        block = BLOCK_STEPS * (lanes.step if lanes else 1) if is_blocked else 0
+        for start, stop in _blocks(asm, length, block):
+            for body in walk.over(start, stop):
+                _run_reductions(body, terms)
+                for n, lowering in body.lowered(terms):
+                    v = body.spans[n].v
+                    for node, each in zip(group, totals[0 if lanes else n]):
+                        term = tuple(map(lowering.value, terms_of(node)))
+                        each.add(n if lanes else 0, term, v if lanes and v.tail else None)
+            for each in (each for row in totals for each in row):
+                each.end_block()
+            if stops_early:
+                totals[0][0].leave_if_any(done)
+    if stops_early:
+        asm.place(done)
+
+    for span, known, row in zip(scope.spans, scope.values, totals):
+        for node, each in zip(group, row):
+            v = span.v.holding(node.dtype)
+            words = each.result(across_lanes=bool(lanes))
+            known[node] = tuple(Vec(v, word.register.resized(v.width)) for word in words)
+
+
+def _length(scope: Scope, loop: Loop, limit: Int | None) -> Int:
+    length = scope.nest.length(loop)
+    return length.at_most(limit).at_least(0) if limit is not None and loop.limited else length
+
+
+def _blocks(asm: Assembler, length: Int, block: int) -> Iterator[tuple[Integer, Int]]:
+    if not block:
+        yield 0, length
+        return
+    for start in asm.range(0, length, block, "blocks"):
+        yield start, (start + block).at_most(length)

@@ -1,0 +1,69 @@
+"""A reduction's partial results, in registers."""
+
+import math
+
+from jitgen.asm.operands import Label
+from jitgen.dtypes import S32
+from jitgen.kernels.loops.reduce import states
+from jitgen.kernels.loops.reduce.reducer import Reducer
+from jitgen.kernels.loops.reduce.states import State
+from jitgen.simd.maths.floats import jump_if
+from jitgen.simd.vectors import Vec, Vectors, moved_down
+
+
+class Totals:
+    """The running totals of one vector of results, as several chains that hide the latency.
+
+    A sum of floats that is `blocked` keeps its error from growing with the length: after each
+    block, the chains join a total by Kahan's compensated addition.
+    """
+
+    def __init__(self, reducer: Reducer, v: Vectors, chains: int, *, blocked: bool) -> None:
+        self._reducer, self._v = reducer, v
+        self._chains = [self._identity() for _ in range(chains)]
+        self._compensated = (*self._identity(), *self._identity()) if blocked else ()
+
+    def add(self, chain: int, term: State, tail: Vectors | None) -> None:
+        """Only the active lanes of a `tail` count."""
+        old = self._chains[chain]
+        new = states.follow(self._reducer, old, term)
+        if tail is not None:
+            lanes = tail.holding(self._reducer.lanes)
+            active = lanes.active()
+            new = tuple(lanes.where(active, *choice) for choice in zip(new, old))
+        for word, value in zip(old, new):
+            word.set(value)
+
+    def end_block(self) -> None:
+        if not self._compensated:
+            return
+        total, error = self._compensated
+        block = self._combined()[0] + error
+        rounded = total + block
+        lost = block - (rounded - total)
+        error.set(lost.v.where(abs(lost) < math.inf, lost, 0))
+        total.set(rounded)
+        for (word,) in self._chains:
+            word.set(0)
+
+    def leave_if_any(self, label: Label) -> None:
+        (word,) = self._combined()
+        jump_if(word.view(S32) != 0, label, any_lane=True)
+
+    def result(self, *, across_lanes: bool) -> State:
+        state = self._compensated[:1] or self._combined()
+        if not across_lanes:
+            return state
+        size = self._reducer.lanes.size
+        distance = self._v.lanes * size // 2
+        while distance >= size:
+            moved = tuple(moved_down(word, distance) for word in state)
+            state = states.combine(self._reducer, state, moved)
+            distance //= 2
+        return state
+
+    def _identity(self) -> State:
+        return tuple(map(Vec.copy, states.identity(self._reducer, self._v)))
+
+    def _combined(self) -> State:
+        return states.combine_all(self._reducer, self._chains)

@@ -1,0 +1,115 @@
+"""One loop nest as a run of its kernel: its config, its arguments and its tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitgen.expr.graph import VARIABLE, Node, ordered
+from jitgen.kernels.loops.nest import kernel
+from jitgen.kernels.loops.nest.config import (
+    REDUCE,
+    Loop,
+    NestConfig,
+    Operand,
+    axes_of,
+    element,
+    instructions,
+    reducer_of,
+    reduction,
+)
+from jitgen.runtime.machine import cache, threads, tuning
+from jitgen.runtime.machine.sharing import share_out
+from jitgen.runtime.machine.steps import Steps, Words
+from jitgen.runtime.machine.symbols import smaller
+from jitgen.runtime.ops.fusion import lanes
+from jitgen.runtime.ops.fusion.space import Space, Strided
+
+_SHARED_ELEMENTS = 64  # a task starts at a multiple of it, so that only the last has a tail
+_SLOW_INSTRUCTIONS = 64  # of an element that takes `tuning.SLOW_ELEMENT_COST`
+
+
+class Stores(NamedTuple):
+    """Values to compute, and the variables to store them in, in loops from the outermost."""
+
+    axes: Sequence[int]
+    targets: Sequence[Node]
+    values: Sequence[Node]
+
+
+class Nest(NamedTuple):
+    config: NestConfig
+    lengths: list[int]  # by the config's numbers for the axes
+    arrays: list[Strided]  # likewise
+    work: int  # about how many elements it computes
+
+
+def nest_for(space: Space, name: str, stores: Stores) -> Nest:
+    """Axes and variables are numbered afresh, so that like computations share a kernel."""
+    vector = lanes.vector_axis(space, stores.axes, stores.values)
+    roots = [*stores.values, *stores.targets]
+    nodes = ordered(roots)
+    own = [Loop(axis, axis == vector) for axis in stores.axes]
+    inner = {node: lanes.loops_for(space, node) for node in nodes if node.op == REDUCE}
+    loops = [*own, *(loop for each in inner.values() for loop in each)]
+    numbers = {axis: n for n, axis in enumerate(dict.fromkeys(loop.axis for loop in loops))}
+    with_lanes = {loop.axis for loop in loops if loop.vector}
+
+    def renumbered(loops: Sequence[Loop]) -> tuple[Loop, ...]:
+        return tuple([loop._replace(axis=numbers[loop.axis]) for loop in loops])
+
+    new: dict[Node, Node] = {}
+    operands, arrays = list[Operand](), list[Strided]()
+    for node in nodes:
+        args = [new[arg] for arg in node.args]
+        if node.op == REDUCE:
+            new[node] = reduction(reducer_of(node), renumbered(inner[node]), args)
+        elif node.op == VARIABLE:
+            array = space.arrays[node]
+            strides = {numbers[axis]: stride for axis, stride in array.strides.items()}
+            new[node] = element(f"x{len(arrays)}", node.dtype, strides)
+            dense = [numbers[a] for a in with_lanes if array.strides.get(a) == array.unit]
+            operands.append(Operand(new[node], array.stored, array.role, tuple(sorted(dense))))
+            arrays.append(array._replace(strides=strides))
+        else:
+            new[node] = node.with_args(args)
+    pairs = tuple([(new[target], new[value]) for target, value in zip(*stores[1:])])
+    config = NestConfig(name, renumbered(own), tuple(operands), pairs, len(numbers))
+    work = space.work(stores.values, stores.axes)
+    return Nest(config, [space.lengths[axis] for axis in numbers], arrays, work)
+
+
+def run(steps: Steps, nest: Nest) -> None:
+    config, lengths, arrays, work = nest
+    function = cache.load(kernel.generate, config)
+    moving = zip(arrays, config.operands)
+    strides = [array.strides[axis] for array, each in moving for axis in axes_of(each.variable)]
+    nodes = ordered(value for _, value in config.stores)
+    count = instructions(nodes) + len(arrays)
+    cost = work * count * max(node.dtype.size for node in nodes) // 4
+    elements = work * (1 + count // _SLOW_INSTRUCTIONS)
+    loop = _shared_loop(nest, cost)
+    if loop is None:
+        task = Words([*lengths, *(array.address for array in arrays), *strides])
+        steps.run(function, [task], elements * tuning.SLOW_ELEMENT_COST)
+        return
+    axis, unit = loop.axis, _SHARED_ELEMENTS if loop.vector else 1
+
+    def part(first: int, stop: int) -> Words:
+        start, stop = first * unit, smaller(stop * unit, lengths[axis])
+        addresses = [array.address + start * array.strides.get(axis, 0) for array in arrays]
+        return Words([*lengths[:axis], stop - start, *lengths[axis + 1 :], *addresses, *strides])
+
+    share_out(steps, function, (lengths[axis] + unit - 1) // unit, part, cost, elements)
+
+
+def _shared_loop(nest: Nest, cost: int) -> Loop | None:
+    """The outermost loop that makes enough tasks, or else the one that makes the most."""
+    target = nest.config.stores[0][0]
+    loops = [loop for loop in nest.config.loops if loop.axis in axes_of(target)]
+    if not loops or cost < 2 * tuning.THREAD_COST:
+        return None
+    enough = 2 * tuning.TASKS_PER_THREAD * threads.usable() + cost // tuning.THREAD_COST // 256
+
+    def tasks(loop: Loop) -> int:
+        return smaller(nest.lengths[loop.axis] // (_SHARED_ELEMENTS if loop.vector else 1), enough)
+
+    return max(loops, key=tasks)

@@ -1,0 +1,1 @@
+"""`jit`: NumPy's meaning, from a user's function to a graph of tensors."""

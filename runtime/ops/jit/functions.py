@@ -1,0 +1,130 @@
+"""NumPy's element-wise functions that are not ufuncs, and those that ask about an array."""
+
+from typing import Any
+
+import numpy as np
+
+from jitgen.dtypes import BOOL
+from jitgen.expr import ops
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, understood_dtype
+from jitgen.runtime.ops.fusion.tensors import mapped
+from jitgen.runtime.ops.jit.stand_ins import (
+    FUNCTIONS,
+    StandIn,
+    TracedArray,
+    implements,
+    integer,
+    operand,
+    traced,
+)
+from jitgen.runtime.ops.jit.trace import Trace, fits, result_type, supported
+from jitgen.runtime.ops.jit.views import broadcast_to
+
+FUNCTIONS.update(
+    {
+        "conj": lambda a: a.copy(),
+        "divmod": divmod,
+        "ndim": lambda a: traced(a)[0].ndim,
+        "real": lambda val: val,
+        "shape": lambda a: traced(a)[0].shape,
+        "size": lambda a, axis=None: traced(a)[0].size if axis is None else a.shape[axis],
+    }
+)
+
+
+def _trace_of(*values: Any) -> Trace:
+    return next(value.trace_ for value in values if isinstance(value, StandIn))
+
+
+@implements("astype")
+def _astype(x: TracedArray, dtype: Any, *, copy: bool = True) -> TracedArray:
+    wanted = supported(understood_dtype(dtype), "astype")
+    return x if wanted == x.tensor.dtype and not copy else x.like(x.tensor.astype(wanted))
+
+
+@implements("copy")
+def _copy(a: Any) -> TracedArray:
+    (a,) = traced(a)
+    return TracedArray(a.trace_, a.tensor)
+
+
+@implements("result_type")
+def _result_type(*values: Any) -> np.dtype[Any]:
+    trace = _trace_of(*values)
+    given = [np.zeros((), x) if isinstance(x, np.dtype | type | str) else x for x in values]
+    return NUMPY_TYPES[result_type([operand(trace, value) for value in given])]
+
+
+@implements("where")
+def _where(condition: Any, x: Any, y: Any) -> TracedArray:
+    trace = _trace_of(condition, x, y)
+    mask, choices = operand(trace, condition), [operand(trace, x), operand(trace, y)]
+    dtype = result_type(choices)
+    tensors = (trace.tensor(choice, dtype) for choice in choices)
+    return TracedArray(trace, mapped(ops.where, trace.tensor(mask, BOOL), *tensors))
+
+
+@implements("clip")
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> TracedArray:
+    bounds = [min if a_min is None else a_min, max if a_max is None else a_max]
+    a = traced(a, *(bound for bound in bounds if isinstance(bound, StandIn)))[0]
+    trace, dtype = a.trace_, a.tensor.dtype
+    for side, bound in enumerate(bounds):  # NumPy drops a Python int that could clip nothing
+        is_int = dtype.kind in "iu" and isinstance(bound, int)
+        if is_int and not fits(integer(bound), dtype) and (bound > 0) == side:
+            bounds[side] = None
+    low, high = bounds
+    if low is None or high is None:
+        a = _copy(a) if low is None else np.maximum(a, low)
+        return a if high is None else np.minimum(a, high)  # type: ignore[no-any-return]
+    return TracedArray(trace, trace.ufunc("clip", [operand(trace, x) for x in (a, low, high)]))
+
+
+@implements("round", "around")
+def _round(a: Any, decimals: Any = 0) -> Any:
+    (a,), digits = traced(a), int(integer(decimals))
+    if a.dtype.kind in "iu" and digits >= 0:
+        return a.copy()
+    if digits == 0:
+        return np.rint(a)
+    scale = 10.0 ** abs(digits)
+    return (np.rint(a * scale) / scale if digits > 0 else np.rint(a / scale) * scale).astype(
+        a.dtype
+    )
+
+
+@implements("full_like")
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> TracedArray:
+    a, fill = traced(a, fill_value)
+    filled = _astype(fill, a.dtype if dtype is None else dtype)
+    return _copy(broadcast_to(filled, a.shape if shape is None else shape))
+
+
+FUNCTIONS["ones_like"] = lambda a, dtype=None, *, shape=None: _full_like(a, 1, dtype, shape=shape)
+FUNCTIONS["zeros_like"] = lambda a, dtype=None, *, shape=None: _full_like(a, 0, dtype, shape=shape)
+
+
+@implements("nan_to_num")
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    (x,) = traced(x)
+    if x.dtype.kind != "f":
+        return x.copy()
+    largest, dtype = float(np.finfo(x.dtype).max), x.dtype
+    result = _where(x == np.inf, largest if posinf is None else posinf, x)
+    result = _where(x == -np.inf, -largest if neginf is None else neginf, result)
+    return _astype(_where(x != x, nan, result), dtype)
+
+
+@implements("isclose")
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    b = b * 1.0
+    close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
+
+
+@implements("outer")
+def _outer(a: Any, b: Any) -> Any:
+    a, b = traced(a, b)
+    return a.ravel()[:, None] * b.ravel()

@@ -1,0 +1,290 @@
+"""What a traced function has in place of its arrays and numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import partialmethod
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from jitgen.expr.tracing import TraceError, Tracer, call, refused
+from jitgen.runtime.machine.arrays import NUMPY_TYPES
+from jitgen.runtime.machine.steps import View
+from jitgen.runtime.ops.fusion.tensors import Tensor, element_type
+from jitgen.runtime.ops.jit import numbers
+from jitgen.runtime.ops.jit.numbers import Scalar
+from jitgen.runtime.ops.jit.trace import UNSUPPORTED, NumpyType, Operand, Trace, result_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What stands for each of NumPy's functions, by name. `functions` and `reducing` add to it.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+_METHODS = """
+    all any argmax argmin astype clip conj copy max mean min prod ravel round squeeze std sum
+    swapaxes var
+"""
+
+
+def implements(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+class StandIn(Tracer):
+    def __init__(self, trace: Trace) -> None:
+        self.trace_ = trace  # an array has a method named `trace`
+
+    def operate(self, name: str, operands: tuple[Any, ...]) -> Any:
+        return self._ufunc(name, operands)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if name in FUNCTIONS and name != "clip":
+            return call(name, FUNCTIONS[name], operands, options)
+        if method != "__call__":
+            raise TraceError(name, UNSUPPORTED)
+        if others := options.keys() - {"out", "dtype"}:
+            raise TraceError(f"{min(others)}= of {name}", "leave it out, or use np.where")
+        result = self._ufunc(name, operands, options.get("dtype"))
+        for out in options.get("out", ()):
+            if not isinstance(out, TracedArray):
+                raise TraceError(f"{name} into a NumPy array", "write a = a + b, not a += b")
+            return out.assign(result)
+        return result
+
+    def __array_function__(
+        self, function: Any, _types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if (name := function.__name__) not in FUNCTIONS:
+            raise TraceError(name, UNSUPPORTED)
+        return call(name, FUNCTIONS[name], args, kwargs)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def _ufunc(self, name: str, operands: tuple[Any, ...], dtype: Any = None) -> TracedArray:
+        trace = self.trace_
+        return TracedArray(trace, trace.ufunc(name, [operand(trace, x) for x in operands], dtype))
+
+
+class Number(StandIn):
+    """A Python int or float. Whatever needs its value gets it, and pins the plan to it."""
+
+    rank = -1
+
+    def __init__(self, trace: Trace, scalar: Scalar) -> None:
+        super().__init__(trace)
+        self.scalar = scalar
+
+    def operate(self, name: str, operands: tuple[Any, ...]) -> Any:
+        if not all(isinstance(x, Number) or type(x) in (bool, int, float) for x in operands):
+            if all(isinstance(x, StandIn | np.ndarray | np.generic) for x in operands):
+                return self._ufunc(name, operands)
+            return NotImplemented
+        given = tuple([x.scalar if isinstance(x, Number) else x for x in operands])
+        result = numbers.compute(self.trace_.steps, name, given)
+        self.trace_.numbers_vary |= not isinstance(result, Scalar | bool)
+        return Number(self.trace_, result) if isinstance(result, Scalar) else result
+
+    def assign(self, value: Any) -> Any:
+        return value
+
+    def value(self) -> Any:
+        self.trace_.numbers_vary = True
+        return self.scalar.pinned(self.trace_.steps)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(n, int)` holds."""
+        return self.scalar.kind
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __int__(self) -> int:
+        return int(self.value())
+
+    def __index__(self) -> int:
+        return int(self.value().__index__())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.value(), digits)
+
+    def __hash__(self) -> int:
+        return hash(self.value())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.value(), specification)
+
+    def __repr__(self) -> str:
+        return repr(self.value())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.value(), dtype)
+
+
+class TracedArray(StandIn):
+    """`is_shared` says that another name may see its elements, so that they must not change."""
+
+    def __init__(self, trace: Trace, tensor: Tensor, *, is_shared: bool = False) -> None:
+        super().__init__(trace)
+        self.tensor, self.is_shared = tensor, is_shared
+
+    def like(self, tensor: Tensor) -> TracedArray:
+        return TracedArray(self.trace_, tensor)
+
+    def viewed(self, tensor: Tensor) -> TracedArray:
+        self.is_shared = True
+        return TracedArray(self.trace_, tensor, is_shared=True)
+
+    def assign(self, value: Any) -> Self:
+        if not self.ndim:  # NumPy would have a scalar here, which cannot change
+            return value  # type: ignore[no-any-return]
+        if self.is_shared:
+            raise TraceError(
+                "a change in place to an argument or a view",
+                "write a = a + b and return it; pass out= to store it",
+            )
+        if not np.can_cast(value.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"cannot cast the result from {value.dtype} to {self.dtype} in place")
+        if value.tensor.shape != self.tensor.shape:
+            raise ValueError(f"a result of shape {value.shape} does not fit in {self.shape}")
+        self.tensor = value.tensor.astype(self.tensor.dtype)
+        return self
+
+    @property
+    def dtype(self) -> NumpyType:
+        return NUMPY_TYPES[self.tensor.dtype]
+
+    @property
+    def itemsize(self) -> int:
+        return self.tensor.dtype.size
+
+    @property
+    def ndim(self) -> int:
+        return len(self.tensor.shape)
+
+    @property
+    def shape(self) -> tuple[Number, ...]:
+        return tuple([Number(self.trace_, Scalar(length)) for length in self.tensor.shape])
+
+    @property
+    def size(self) -> Number:
+        return Number(self.trace_, Scalar(math.prod(self.tensor.shape)))
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> Self:
+        return self
+
+    def transpose(self, *axes: Any) -> Any:
+        is_one = len(axes) == 1 and not isinstance(axes[0], int)
+        return FUNCTIONS["transpose"](self, axes[0] if is_one else axes or None)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        arguments = self, shape[0] if len(shape) == 1 else shape
+        return call("reshape", FUNCTIONS["reshape"], arguments, options)
+
+    def flatten(self) -> Any:
+        return self.copy().ravel().copy()
+
+    def __getitem__(self, key: Any) -> Any:
+        return FUNCTIONS["__getitem__"](self, key)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[n] for n in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise TraceError(f"the attribute {name}", UNSUPPORTED)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} array with {self.ndim} axes>"
+
+    __setitem__ = refused("assignment to an index", "use np.where")
+    __index__ = __int__ = refused("an array as a Python number", "pass the number as an argument")
+    __array__ = refused("a conversion to a NumPy array", "leave np.array or np.asarray out")
+
+
+class TypedNumber(TracedArray):
+    """A NumPy scalar that the function is given. It has a dtype, and a value like a `Number`."""
+
+    def __init__(self, number: Number, dtype: NumpyType) -> None:
+        trace = number.trace_
+        super().__init__(trace, trace.tensor(number.scalar, element_type(dtype)))
+        self.number = number
+
+    def __bool__(self) -> bool:
+        return bool(self.number)
+
+    def __float__(self) -> float:
+        return float(self.number)
+
+    def __index__(self) -> int:
+        return self.number.__index__()
+
+    def __int__(self) -> int:
+        return int(self.number)
+
+
+def _method(self: TracedArray, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return call(name, FUNCTIONS[name], (self, *args), kwargs)
+
+
+for _name in _METHODS.split():
+    setattr(TracedArray, _name, partialmethod(_method, _name))
+
+
+def operand(trace: Trace, value: Any) -> Operand:
+    if isinstance(value, StandIn):
+        if value.trace_ is not trace:
+            raise TraceError("an array kept from another call", "pass it as an argument")
+        return value.scalar if isinstance(value, Number) else value.tensor
+    return value if type(value) in (bool, int, float) else trace.constant_array(value)
+
+
+def traced(*values: Any) -> list[TracedArray]:
+    """The values as arrays, of which at least one is a stand-in already."""
+    trace = next(value.trace_ for value in values if isinstance(value, StandIn))
+    return [as_traced(trace, value) for value in values]
+
+
+def as_traced(trace: Trace, value: Any) -> TracedArray:
+    given = operand(trace, value)
+    if isinstance(value, TracedArray):
+        return value
+    return TracedArray(trace, trace.tensor(given, result_type([given])))
+
+
+def integer(value: Any) -> int:
+    """An index or a length, which may be a launch's symbol."""
+    number = value.number if isinstance(value, TypedNumber) else value
+    if isinstance(number, Number) and not isinstance(number.scalar.given, View):
+        return number.scalar.given
+    return operator.index(number)

@@ -1,0 +1,199 @@
+"""Arguments, results, `out=`, and what a function reads from outside itself."""
+
+import functools
+import math
+import pickle
+import types
+from typing import NamedTuple
+
+import cloudpickle
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitgen
+
+X = np.arange(40.0).reshape(4, 10)
+SCALE, TABLE = 2.0, np.ones(10)
+CALLS = range(4)  # the first calls are planned in Python, and later ones by generated code
+
+
+@jitgen.jit
+def scaled(x, *, offset=0):
+    return x * SCALE + TABLE.T * 2 + offset
+
+
+def generated():
+    return jitgen.cache_info().generated
+
+
+def test_new_sizes_and_numbers_generate_no_code():
+    @jitgen.jit
+    def step(x, rate, t):
+        return x * (rate / (1 - 0.9**t)) - x.mean(-1, keepdims=True) / x.shape[-1]
+
+    step(np.ones((20, 30)), 0.5, 1)
+    before = generated()
+    for t in range(1, 40):
+        x = np.random.default_rng(t).random((17 + t, 60 - t))
+        assert_allclose(step(x, 0.1 * t, t), step.__wrapped__(x, 0.1 * t, t), 1e-12, 1e-14)
+    assert generated() == before
+
+
+def test_a_function_may_use_the_values_of_its_numbers():
+    @jitgen.jit
+    def function(x, axis, power, width):
+        x = x if isinstance(width, float) else x + 1
+        return x.sum(axis) / math.sqrt(width) / len(x) if power > 1 else x[: int(width)] ** power
+
+    for _ in CALLS:
+        for case in (0, 2, 7.0), (1, 2, 7.0), (1, 2, 3.0), (1, 1, 3.0), (np.int64(1), 0.5, 2):
+            assert_allclose(function(X, *case), function.__wrapped__(X, *case), 1e-14)
+    before = generated()
+    function(X, 1, 2, 11.0)
+    assert generated() == before
+
+
+def test_globals_are_never_stale(monkeypatch):
+    for n in [*CALLS, *CALLS]:
+        monkeypatch.setitem(globals(), "SCALE", n / 2 if n < 3 else X)
+        monkeypatch.setitem(globals(), "TABLE", np.zeros(10))
+        TABLE[n] = 5
+        assert_array_equal(scaled(X, offset=n), X * SCALE + TABLE * 2 + n)
+        TABLE[:] = 7
+        assert_array_equal(scaled(X), X * SCALE + 14)
+
+
+def test_closures_helpers_containers_and_attributes_are_never_stale():
+    settings, weights, bias = types.SimpleNamespace(gain=1.0), [1.0, 2.0], np.zeros(10)
+    table, count = {"shift": 0.5}, 1
+
+    def helper(x, bias=bias):
+        return sum(w * x for w in weights) * settings.gain + bias.sum()
+
+    def function(x):
+        return scaled(functools.partial(helper, x)()) + table.get("shift") * count
+
+    compiled = jitgen.jit(function)
+    assert "every call" not in compiled.explain(X)
+    for count in range(8):
+        settings.gain, table["shift"], bias[count] = count / 4, -count / 2, 1
+        weights += [0.25] * (count == 5)
+        assert_array_equal(compiled(X), function(X))
+
+
+def test_methods_and_objects_that_cannot_be_watched():
+    class Model:
+        def __init__(self):
+            self.weight = np.ones(10)
+
+        def __getitem__(self, _):
+            return float(self.weight[0])
+
+        @jitgen.jit
+        def forward(self, x):
+            return x * self.weight
+
+    model, rng = Model(), np.random.default_rng(0)
+    whole, noisy = jitgen.jit(lambda x: x * model[0]), jitgen.jit(lambda x: x + rng.random())
+    assert "every call" in whole.explain(X)
+    for n in CALLS:
+        model.weight += 1
+        assert_array_equal(model.forward(X), X * (n + 2))
+        assert_array_equal(whole(X), X * (n + 2))
+    assert len({noisy(X)[0, 0] for _ in CALLS}) == len(CALLS)
+
+
+class Pair(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+
+
+def test_results_keep_their_structure():
+    @jitgen.jit
+    def function(pair, named):
+        return {"pair": Pair(pair.low + 1, named["x"].max()), "rest": [pair.high.size, None]}
+
+    for _ in CALLS:
+        result = function(Pair(X, X), {"x": X})
+        assert_array_equal(result["pair"].low, X + 1)
+        assert (result["pair"].high, result["rest"]) == (39, [40, None])
+
+
+def test_a_result_is_new_and_lies_in_memory_as_the_inputs_do():
+    result = jitgen.jit(lambda x: x)(X.T)
+    assert result.flags.f_contiguous
+    assert not np.shares_memory(result, X)
+
+
+def test_other_kinds_of_array(tmp_path):
+    mapped = np.memmap(tmp_path / "x", "f8", "w+", shape=X.shape)
+    mapped[:] = X
+    unaligned = np.frombuffer(bytes(1) + X.tobytes(), "f8", offset=1).reshape(X.shape)
+    for x in mapped, unaligned, X.astype(">f8"):
+        assert_array_equal(scaled(x), X * 2 + 2)
+    for x, message in (np.ma.array(X), "masked"), (X * 1j, "complex128"), (X.astype("O"), "object"):
+        with pytest.raises(TypeError, match=message):
+            scaled(x)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * x, lambda x: x[::-1] + x, lambda x: x - x.mean(0) * x.max()]
+)
+def test_out_may_be_an_input_or_have_any_strides(function):
+    compiled = jitgen.jit(function)
+    for _ in CALLS:
+        x = X.copy()
+        for out in x, np.empty((10, 8), "f4").T[::2], np.empty(X.shape, ">f8"):
+            x[:] = X
+            assert compiled(x, out=out) is out
+            assert_array_equal(out, function(X))
+
+
+def test_out_for_several_results():
+    a, b = X.copy(), X + 1
+    assert jitgen.jit(lambda a, b: (b, a + b))(a, b, out=(a, b))[1] is b
+    assert_array_equal([a, b], [X + 1, 2 * X + 1])
+
+
+@pytest.mark.parametrize(
+    ("out", "error", "message"),
+    [
+        (np.empty(10), ValueError, "shape"),
+        (np.empty(X.shape, int), TypeError, "dtype"),
+        (np.broadcast_to(0.0, X.shape), ValueError, "read-only"),
+        ((X.copy(), X.copy()), ValueError, "1 array"),
+        ([1], TypeError, "NumPy array"),
+    ],
+)
+def test_a_bad_out_is_refused(out, error, message):
+    with pytest.raises(error, match=message):
+        scaled(X, out=out)
+
+
+def test_bad_functions_are_refused():
+    for make, message in [
+        (lambda: jitgen.jit(3), "takes a function"),
+        (lambda: jitgen.jit(lambda x, out: x), "named out"),
+        (lambda: jitgen.jit(lambda x: None)(X), "must return"),
+        (lambda: jitgen.jit(lambda x: {1, 2})(X), "got set"),
+        (lambda: scaled(), "missing"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            make()
+
+
+def test_pickling():
+    assert pickle.loads(pickle.dumps(scaled)) is scaled
+    assert_array_equal(pickle.loads(cloudpickle.dumps(jitgen.jit(lambda x: x + 1)))(X), X + 1)
+
+
+def test_explain_shows_the_loops_and_the_graph():
+    text = jitgen.jit(lambda x: np.exp(x) / x.sum(1, keepdims=True)).explain(np.ones((9, 50)))
+    assert text.splitlines() == [
+        "kernel 1 of 1",
+        "  r0 = sum over i1 < 50 in lanes:",
+        "    term = x[i0, i1]",
+        "  for i0 < 9, i1 < 50 in lanes:",
+        "    out[i0, i1]: float64 = exp(x[i0, i1]) / r0",
+    ]

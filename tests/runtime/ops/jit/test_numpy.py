@@ -1,0 +1,221 @@
+"""Each thing that can be traced means what it does in NumPy, and the rest is refused by name."""
+
+import inspect
+import math
+
+import numpy as np
+import pytest
+import scipy.special
+
+import jitgen
+from jitgen.expr.numpy_functions import ON_FLOATS, ON_INTEGERS
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's own
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((6, 5, 21))
+GAPS = np.where(RNG.random(X.shape) < 0.2, np.nan, X)
+GAPS[0] = np.nan
+INTEGERS = RNG.integers(-100, 100, (7, 19), np.int8)
+
+
+def assert_as_numpy(function, *arguments, rtol=1e-12):
+    results, expected = jitgen.jit(function)(*arguments), function(*arguments)
+    for n, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert type(result) is type(wanted), n
+        np.testing.assert_allclose(result, wanted, rtol, rtol, err_msg=str(n), strict=True)
+
+
+def ufuncs(table):
+    return [getattr(np, x, None) or getattr(scipy.special, x) for x in sorted(table) if x != "clip"]
+
+
+def test_every_ufunc_of_floats():
+    def function(x, y):
+        return [ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs(ON_FLOATS)]
+
+    assert_as_numpy(function, X[1].ravel(), GAPS[2].ravel())
+
+
+def test_every_ufunc_of_integers():
+    def function(x, y):
+        return [ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs(ON_INTEGERS)]
+
+    assert_as_numpy(function, INTEGERS[0], abs(INTEGERS[1]) % 9)
+
+
+def test_python_numbers_are_weak_and_numpy_scalars_are_not():
+    def function(x, n, h, typed):
+        u = x.astype(np.uint8)
+        return x + 1, x * n, x * h, x + typed, u < 300, u > -n, np.sqrt(h) * x.astype("f4"), x**n
+
+    assert_as_numpy(function, INTEGERS, 3, 0.5, np.int32(4))
+    with pytest.raises(OverflowError, match="300 out of bounds for int8"):
+        jitgen.jit(lambda x, n: x + n)(INTEGERS, 300)
+
+
+@pytest.mark.parametrize("exponent", [-1, INTEGERS])
+def test_an_integer_has_no_negative_power(exponent):
+    with pytest.raises(ValueError, match="negative integer powers"):
+        jitgen.jit(lambda x, n: x**n)(INTEGERS, exponent)
+
+
+def test_element_wise_functions():
+    def function(x, n):
+        return (
+            *divmod(x, 0.3),
+            np.clip(x, None, 0.5) + x.clip(min=n[0, 0]) + np.clip(0.1, x, 1),
+            np.clip(n, -1000, 50),
+            np.round(x, 2) + np.around(x * 100, -1),
+            np.nan_to_num(1 / np.rint(x), nan=3, neginf=-7),
+            np.isclose(x, np.round(x, 1), atol=0.02, equal_nan=True),
+            np.full_like(n, 3) + np.ones_like(n, np.float32) + np.zeros_like(n),
+            np.outer(n[0], n[:2]),
+            np.add(n, 100, dtype=np.int16),
+            x * np.arange(x.shape[-1]) + [1.5],
+        )
+
+    assert_as_numpy(function, GAPS, INTEGERS)
+
+
+def test_views():
+    def function(x):
+        y = x * 2
+        return (
+            y[1:, ::-2, -3:100] + y[0, ..., None, 2][::2],
+            y[-1, 2, 3],
+            y[4:2],
+            y.T + y.transpose(2, 1, 0),
+            np.moveaxis(y, 0, -1).mT.swapaxes(0, 1),
+            y.reshape(x.shape[0] // 2, -1, 3, 7),
+            y.T.reshape(-1),
+            (y + x[0]).ravel(),
+            y.sum(-1).flatten(),
+            np.squeeze(np.expand_dims(y, (0, 2))),
+            np.flip(y, 1) - np.broadcast_to(x[0, 0], x.shape),
+            np.diff(x, 2, axis=1),
+            x,
+        )
+
+    assert_as_numpy(function, X)
+
+
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
+def test_reductions(axis):
+    def function(x, gaps):
+        mask = x[0] > 0
+        plain = np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.ptp
+        skipping = np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin
+        return (
+            *(reduce(x, axis) for reduce in plain),
+            *(reduce(gaps, axis, keepdims=True) for reduce in skipping),
+            x.std(axis, ddof=1, where=mask),
+            np.nanvar(gaps, axis, correction=2),
+            x.max(axis, initial=0.5, where=mask),
+            x.sum(axis, initial=3, where=mask),
+            np.linalg.vector_norm(x, axis=axis, ord=3),
+            np.add.reduce(x, axis),
+            np.average(x, axis, weights=abs(x)),
+        )
+
+    assert_as_numpy(function, X, GAPS)
+
+
+def test_norms_dot_products_and_positions():
+    def function(x, gaps):
+        return (
+            *(np.linalg.norm(x, order, 1) for order in (None, 0, 1, math.inf, -math.inf, 0.5)),
+            *(np.linalg.norm(x[0], order) for order in (None, "fro", 1, -math.inf)),
+            np.vecdot(x, x[0]),
+            np.linalg.vecdot(x, x, axis=0),
+            np.average(x, 1, weights=np.arange(5)),
+            gaps.argmax(),
+            gaps[1:].T.argmin(0, keepdims=True),
+            np.rint(x).T.argmax(),
+        )
+
+    assert_as_numpy(function, X, GAPS)
+
+
+def test_reductions_of_no_elements():
+    assert_as_numpy(
+        lambda x: (x.sum(0), x.prod(), x.mean(0), x.any(0), x.max(1), x.min(initial=2), x + 1),
+        np.ones((0, 3)),
+    )
+    for name in "max", "argmin":
+        with pytest.raises(ValueError, match=r"zero-size|empty"):
+            jitgen.jit(lambda x, name: getattr(x, name)(0))(np.ones((0, 3)), name)
+
+
+def test_a_temporary_may_change_in_place():
+    def function(x, n):
+        y = same = n.astype(np.float32)
+        y += x
+        np.multiply(y, y, out=y)
+        total = 0
+        for row in n[:3]:
+            total += row
+        return same, total
+
+    assert_as_numpy(function, X[0, 0, :19], INTEGERS)
+
+
+def _assign(x):
+    x[0] = 1
+
+
+def _add_in_place(x):
+    x += 1
+
+
+REFUSED = [
+    (lambda x: x if x.sum() > 0 else -x, "truth"),
+    (lambda x: x[x > 0], "indexing with an array"),
+    (lambda x: x[[0, 1]], "indexing with an array"),
+    (lambda x: x @ x.T, "matrix product @"),
+    (lambda x: np.sort(x), "sort"),
+    (lambda x: x.cumsum(), "cumsum"),
+    (lambda x: np.add.accumulate(x), r"add\.accumulate"),
+    (lambda x: math.exp(x[0, 0]), "Python number"),
+    (lambda x: np.asarray(x), "conversion"),
+    (lambda x: x.reshape(-1, order="F"), "this call of reshape"),
+    (_assign, "assignment"),
+    (_add_in_place, "in place"),
+]
+
+
+@pytest.mark.parametrize(("function", "operation"), REFUSED)
+def test_what_cannot_be_traced_is_named_with_its_line(function, operation):
+    lines, first = inspect.getsourcelines(function)
+    place = rf"{operation}.*test_numpy\.py, line {first + len(lines) - 1}\)"
+    with pytest.raises(TypeError, match=place):
+        jitgen.jit(function)(X[0])
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: x + x.T, ValueError),
+        (lambda x: x[9], IndexError),
+        (lambda x: x[0, 0, 0], IndexError),
+        (lambda x: x.sum(2), np.exceptions.AxisError),
+        (lambda x: x.reshape(4, -1), ValueError),
+        (lambda x: x & 1, TypeError),
+        (lambda x: x.max(where=x > 0), ValueError),
+    ],
+)
+def test_mistakes_raise_what_numpy_raises(function, error):
+    for each in function, jitgen.jit(function):
+        with pytest.raises(error):
+            each(X[0])
+
+
+@pytest.mark.parametrize("step", [np.sin, lambda x: x[1:] + x[:-1], lambda x: x - x.mean()])
+def test_a_huge_expression_is_refused(step):
+    def function(x):
+        for _ in range(10**6):
+            x = step(x)
+        return x
+
+    with pytest.raises(ValueError, match=r"more than \d+ .*split it"):
+        jitgen.jit(function)(np.ones(5000))
