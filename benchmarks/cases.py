@@ -208,6 +208,7 @@ class Convolution(Case):
     dilation: int = 1
     channels_last: bool = True
     transposed: bool = True
+    weight_gradient: bool = False  # of a forward convolution, in place of its output
 
     def describe(self) -> str:
         groups = f" g{self.groups}" if self.groups > 1 else ""
@@ -231,10 +232,10 @@ class Convolution(Case):
 
     def inputs(self) -> Arrays:
         draw = _Draw()
-        return {
-            "x": draw(self.batch, self.in_channels, *self.size),
-            "weight": draw(*self.weight_shape),
-        }
+        x = draw(self.batch, self.in_channels, *self.size)
+        if self.weight_gradient:
+            return {"x": x, "dy": draw(self.batch, self.out_channels, *self.out_size)}
+        return {"x": x, "weight": draw(*self.weight_shape)}
 
     @property
     def flops(self) -> int:
@@ -251,6 +252,25 @@ class Convolution(Case):
         read = self.in_channels * math.prod(self.size)
         written = self.out_channels * math.prod(self.out_size)
         return 4 * (self.batch * (read + written) + math.prod(self.weight_shape))
+
+
+@dataclass(frozen=True)
+class Network(Case):
+    """A small PyTorch network's training step: forward, mean squared error, backward and Adam."""
+
+    kind: Literal["unet", "denoiser"]
+    shape: tuple[int, ...]  # of the input and the target
+
+    def describe(self) -> str:
+        return _by(self.shape)
+
+    def inputs(self) -> Arrays:
+        draw = _Draw()
+        return {"x": draw(*self.shape), "target": draw(*self.shape)}
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-3  # Rounding can put a ReLU on its other side.
 
 
 @dataclass(frozen=True)

@@ -212,7 +212,6 @@ def _peers(args: argparse.Namespace, notes: list[str]) -> list[str]:
 
 
 def _cases(args: argparse.Namespace, notes: list[str]) -> list[Case]:
-    from jitgen.benchmarks.cases import Recurrent
     from jitgen.benchmarks.libraries import LIBRARIES
     from jitgen.benchmarks.suites import cases_of, select
 
@@ -227,7 +226,7 @@ def _cases(args: argparse.Namespace, notes: list[str]) -> list[Case]:
         cases = cases_of(args.suite, args.dtype)
     if args.case:
         cases = select(cases, args.case)
-    steps = [case for case in cases if isinstance(case, Recurrent) and case.task == "step"]
+    steps = [case for case in cases if case.group == "torch-step"]
     if steps and not LIBRARIES["torch"].installed():
         if steps == cases:
             raise ValueError(LIBRARIES["torch"].how_to_install)

@@ -1,6 +1,7 @@
 """What each case should compute, in float64 NumPy, and how far a result is from it."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jitgen.benchmarks.cases import (
     Case,
     Convolution,
     Model,
+    Network,
     PostGemm,
     RaggedSums,
     Recurrent,
@@ -34,6 +36,13 @@ def expected(case: Case) -> Arrays:
     match case:
         case Recurrent():
             return recurrent(case, data)
+        case Network():
+            from jitgen.benchmarks.networks import network_step
+
+            job = network_step("float64", case, data)
+            return job.read(job.call())
+        case Convolution(weight_gradient=True):
+            return {"y": _weight_gradient(case, data["x"], data["dy"])}
         case Convolution():
             convolve = _conv_transpose if case.transposed else _conv
             return {"y": convolve(case, data["x"], data["weight"])}
@@ -85,15 +94,24 @@ def staged(case: Staging, image: Array) -> Array:
 
 
 def _conv(case: Convolution, x: Array, weight: Array) -> Array:
-    """Add each tap's product with the padded input."""
-    x = np.pad(x, [(0, 0), (0, 0), *[(case.padding, case.padding)] * len(case.size)])
     weight = weight.reshape(case.groups, -1, *weight.shape[1:])
-    y = np.zeros((case.batch, *weight.shape[:2], math.prod(case.out_size)))
-    for tap in np.ndindex(weight.shape[3:]):
-        read = x[:, :, *_strided(case, tap, case.out_size)]
-        read = read.reshape(case.batch, case.groups, -1, y.shape[-1])
-        y += np.ascontiguousarray(weight[..., *tap]) @ np.ascontiguousarray(read)
-    return y.reshape(case.batch, case.out_channels, *case.out_size)
+    taps = np.moveaxis(weight.reshape(*weight.shape[:3], -1), -1, 0).copy()
+    y = sum(tap @ read for tap, read in zip(taps, _taps(case, x), strict=True))
+    return np.reshape(y, (case.batch, case.out_channels, *case.out_size))
+
+
+def _weight_gradient(case: Convolution, x: Array, dy: Array) -> Array:
+    dy = dy.reshape(case.batch, case.groups, -1, math.prod(case.out_size))
+    taps = [(dy @ read.swapaxes(2, 3)).sum(0) for read in _taps(case, x)]
+    return np.stack(taps, -1).reshape(case.weight_shape)
+
+
+def _taps(case: Convolution, x: Array) -> Iterator[Array]:
+    """What each tap of a forward convolution reads, as `[image][group][channel][pixel]`."""
+    x = np.pad(x, [(0, 0), (0, 0), *[(case.padding, case.padding)] * len(case.size)])
+    for tap in np.ndindex(case.weight_shape[2:]):
+        read = np.ascontiguousarray(x[:, :, *_strided(case, tap, case.out_size)])
+        yield read.reshape(case.batch, case.groups, -1, math.prod(case.out_size))
 
 
 def _strided(case: Convolution, tap: tuple[int, ...], size: tuple[int, ...]) -> list[slice]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jitgen.benchmarks.cases import (
     Case,
     Convolution,
+    Network,
     PostGemm,
     RaggedSums,
     Recurrent,
@@ -88,6 +89,7 @@ FORWARD_CONVOLUTIONS = tuple(
         Convolution("unet-3x3", 1, 64, 64, 1, (128, 128), 3, 1, 1),
     )
 )
+NETWORKS = (Network("unet", "unet", (4, 3, 64, 64)), Network("denoiser", "denoiser", (8, 1, 8192)))
 
 
 def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
@@ -107,16 +109,24 @@ def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
             replace(CUSTOM_CELL, task="gradients", group="custom-cell"),
         ],
         "conv": [
-            replace(case, group=f"{kind}-{layout}", channels_last=layout == "last")
-            for kind, cases in (
-                ("forward", FORWARD_CONVOLUTIONS),
-                ("channels", TRANSPOSED_CONVOLUTIONS),
-            )
-            for layout in ("last", "first")
-            for case in cases
+            *_in_both_layouts("forward", FORWARD_CONVOLUTIONS),
+            *_in_both_layouts("channels", TRANSPOSED_CONVOLUTIONS),
+            *(
+                replace(case, group="weight-gradient", channels_last=False, weight_gradient=True)
+                for case in FORWARD_CONVOLUTIONS
+            ),
+            *(replace(case, group="torch-step") for case in NETWORKS),
         ],
     }
     return suites[suite]
+
+
+def _in_both_layouts(prefix: str, cases: tuple[Convolution, ...]) -> list[Case]:
+    return [
+        replace(case, group=f"{prefix}-{layout}", channels_last=layout == "last")
+        for layout in ("last", "first")
+        for case in cases
+    ]
 
 
 def select(cases: list[Case], names: list[str]) -> list[Case]:

@@ -14,6 +14,7 @@ from jitgen.benchmarks.cases import (
     Case,
     Convolution,
     Model,
+    Network,
     PostGemm,
     RaggedSums,
     Recurrent,
@@ -46,6 +47,15 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield training_step("accelerate", case, data, accelerate)
         case Recurrent():
             yield from _recurrent(case, data)
+        case Network():
+            from jitgen.benchmarks.networks import network_step
+            from jitgen.interop.torch import accelerate
+
+            yield network_step("accelerate", case, data, partial(accelerate, convolutions=True))
+        case Convolution(weight_gradient=True):
+            arrays = data["x"], case.weight_shape, data["dy"]
+            options = case.stride, case.padding, case.dilation, case.groups
+            yield Job("function", partial(jitgen.conv_backward_weights, *arrays, *options))
         case Convolution():
             yield _convolution(case, data)
         case PostGemm():

@@ -60,7 +60,7 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
                 yield _inference(case, data)
         case Recurrent(cell="GRU" | "LSTM" | "AUGRU", task="gradients"):
             yield _gradients(case, data)
-        case Convolution():
+        case Convolution(weight_gradient=False):
             for backward_data in (False, True) if case.transposed else (False,):
                 for reordered in (False,) if case.channels_last else (False, True):
                     with contextlib.suppress(dnnl.UnimplementedError):

@@ -38,7 +38,9 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield from _node_jobs(node, data, {"axes": np.array(case.axes, np.int64)}, threads)
         case Recurrent(cell="GRU" | "LSTM", task="inference"):
             yield from _recurrent(case, data, threads)
-        case Convolution():  # It has no channels-last form, so both layouts time this one.
+        case Convolution(
+            weight_gradient=False
+        ):  # It has no channels-last form, so both layouts time this one.
             node = helper.make_node(
                 "ConvTranspose" if case.transposed else "Conv",
                 ["x", "weight"],

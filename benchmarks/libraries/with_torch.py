@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import grad
 
 from jitgen.benchmarks.cases import (
     PARAMETERS,
@@ -14,11 +15,13 @@ from jitgen.benchmarks.cases import (
     Arrays,
     Case,
     Convolution,
+    Network,
     RaggedSums,
     Recurrent,
     Reduction,
 )
 from jitgen.benchmarks.libraries import Job
+from jitgen.benchmarks.networks import network_step
 
 
 def version() -> str:
@@ -46,6 +49,13 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield _loop_gradients("TorchScript", torch.jit.script(_light_gru), data)
         case Recurrent(cell="GRU" | "LSTM", task="step"):
             yield training_step("stock", case, data)
+        case Network():
+            yield network_step("stock", case, data)
+        case Convolution(weight_gradient=True):
+            function = getattr(grad, f"conv{len(case.size)}d_weight")
+            x, dy = map(torch.from_numpy, data.values())
+            options = case.stride, case.padding, case.dilation, case.groups
+            yield Job("function", partial(function, x, case.weight_shape, dy, *options), _read_y)
         case Convolution():
             yield from _convolution(case, data)
 

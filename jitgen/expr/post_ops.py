@@ -203,12 +203,17 @@ NO_POST_OPS = PostOpGraph()
 
 @lru_cache(maxsize=1024)
 def compose(*graphs: Node) -> PostOpGraph:
-    """Feed each graph's result to the next as its `VALUE`, and give each its own `OPERAND`."""
+    """Feed each graph's result to the next as its `VALUE`.
+
+    Its other variables, but for `PREVIOUS`, become its own operands, in `variables` order.
+    """
     result, operands, accumulates = VALUE, list[Node](), False
     for graph in graphs:
-        read, operand = variables([graph]), variable(f"operand{len(operands)}")
-        (result,) = substitute([graph], {VALUE: result, OPERAND: operand})
-        operands += [operand] * (OPERAND in read)
+        read = variables([graph])
+        own = [node for node in read if node not in (VALUE, PREVIOUS)]
+        renamed = {node: variable(f"operand{n}") for n, node in enumerate(own, len(operands))}
+        (result,) = substitute([graph], {VALUE: result, **renamed})
+        operands += renamed.values()
         accumulates |= PREVIOUS in read
     costs = [0, *(ops.OPS[node.op].cost for node in ordered([result]) if node.op != VARIABLE)]
     return PostOpGraph(result, tuple(operands), accumulates, len(graphs), sum(costs), max(costs))

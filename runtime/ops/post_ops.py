@@ -94,30 +94,65 @@ class Accumulate(_PostOp):
         self._define(accumulate, _number("scale", self.scale))
 
 
-PostOp = Eltwise | Binary | Accumulate
+class Traced:
+    """An element-wise Python function as a post-op. The arrays that it uses become operands."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        from jitgen.runtime.ops.capturing import trace_with_arrays
+
+        self.function = function
+        self._graph, self.operands = trace_with_arrays(function, VALUE)
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+
+_Step = Eltwise | Binary | Accumulate | Traced
+PostOp = _Step | Callable[[Any], Any]
 
 
 class CheckedPostOps(NamedTuple):
     graph: PostOpGraph  # hashable, for a kernel's config
-    operands: tuple[Array, ...]  # one for each Binary: float32, with any strides, not yet broadcast
+    operands: tuple[Array, ...]  # float32, with any strides, not yet broadcast
 
 
 def check(post_ops: Sequence[PostOp], *, has_out: bool, name: str = "post_ops") -> CheckedPostOps:
     """Split a caller's `post_ops` into what a kernel is made from and what it reads."""
+    steps = traced(post_ops, name)
+    graph = compose(*[step._graph for step in steps])
+    if graph.accumulates and not has_out:
+        raise ValueError("post_ops has an Accumulate, which adds to out; pass out=")
+    if len(graph.operands) > MAX_POST_OPS:
+        raise ValueError(
+            f"{name} may read at most {MAX_POST_OPS} arrays; got {len(graph.operands)}"
+        )
+    return CheckedPostOps(graph, operands_of(steps))
+
+
+def traced(post_ops: Sequence[PostOp], name: str = "post_ops") -> tuple[_Step, ...]:
+    """The same steps, with each function called once and for all."""
     if not isinstance(post_ops, list | tuple):
         raise TypeError(f"{name} must be a list or tuple of post-ops; got {post_ops!r}")
     if len(post_ops) > MAX_POST_OPS:
         raise ValueError(f"{name} may have at most {MAX_POST_OPS} steps; got {len(post_ops)}")
-    for index, post_op in enumerate(post_ops):
-        if not isinstance(post_op, PostOp):
+    for index, op in enumerate(post_ops):
+        if not isinstance(op, _Step) and (isinstance(op, type) or not callable(op)):
             raise TypeError(
-                f"{name}[{index}] must be an Eltwise, a Binary or an Accumulate; got {post_op!r}"
+                f"{name}[{index}] must be an Eltwise, a Binary, an Accumulate or an element-wise "
+                f"function; got {op!r}"
             )
-    graph = compose(*[post_op._graph for post_op in post_ops])
-    if graph.accumulates and not has_out:
-        raise ValueError("post_ops has an Accumulate, which adds to out; pass out=")
-    operands = [np.asarray(op.operand, np.float32) for op in post_ops if isinstance(op, Binary)]
-    return CheckedPostOps(graph, tuple(operands))
+    return tuple([op if isinstance(op, _Step) else Traced(op) for op in post_ops])
+
+
+def operands_of(steps: Sequence[PostOp]) -> tuple[Array, ...]:
+    """What `traced` steps read, as it is now."""
+    arrays: list[ArrayLike] = []
+    for step in steps:
+        if isinstance(step, Binary):
+            arrays.append(step.operand)
+        elif isinstance(step, Traced):
+            arrays += step.operands
+    return tuple([np.asarray(array, np.float32) for array in arrays])
 
 
 def broadcast_strides(operand: Array, shape: Shape) -> Shape:

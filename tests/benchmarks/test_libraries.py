@@ -6,7 +6,15 @@ from dataclasses import replace
 import pytest
 
 from jitgen.benchmarks import oracles
-from jitgen.benchmarks.cases import Convolution, PostGemm, RaggedSums, Recurrent, Reduction, Staging
+from jitgen.benchmarks.cases import (
+    Convolution,
+    Network,
+    PostGemm,
+    RaggedSums,
+    Recurrent,
+    Reduction,
+    Staging,
+)
 from jitgen.benchmarks.libraries import LIBRARIES, load_adapter
 from jitgen.benchmarks.libraries.settings import environment_for
 from jitgen.benchmarks.processes import Worker
@@ -40,6 +48,11 @@ CONVOLUTIONS = [
 COMMON = [*REDUCTIONS, *INFERENCE, *CONVOLUTIONS]
 TRAINING = [*GRADIENTS, *STEPS, Recurrent("LiGRU", "LiGRU", 4, 3, 5, 8, task="gradients")]
 RAGGED = RaggedSums("ragged", 9, 30)
+TRAINING += [
+    Convolution("dw", 2, 4, 6, 2, (6, 5), 3, 2, 1, transposed=False, weight_gradient=True),
+    Network("unet", "unet", (1, 3, 8, 8)),
+    Network("denoiser", "denoiser", (2, 1, 256)),
+]
 IN_PROCESS = {
     "numpy": [RAGGED, *KERNELS, *REDUCTIONS],
     "torch": [RAGGED, *COMMON, *TRAINING, *BFLOAT16, *FLOAT16, *INT8],
@@ -57,7 +70,7 @@ IN_PROCESS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning", "ignore:PyTorch runs")
 @pytest.mark.filterwarnings("ignore:.*quantiz.*deprecated")
 @pytest.mark.parametrize(
     ("library", "case"),

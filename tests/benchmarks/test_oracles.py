@@ -68,7 +68,7 @@ def test_cases_are_selected_by_name_group_or_both():
 
     assert chosen("gan") == [("channels-last", "gan"), ("channels-first", "gan")]
     assert chosen("channels-first/gan") == [("channels-first", "gan")]
-    assert len(chosen("channels-last", "forward-last")) == len(cases_of("conv")) / 2
+    assert len(chosen("channels-last")) == len(chosen("channels-first")) == 10
 
 
 def test_narrow_types_add_the_weight_bound_case():

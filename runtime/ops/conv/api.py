@@ -18,7 +18,7 @@ from jitgen.runtime.ops.conv.geometry import Padding, PerAxis
 from jitgen.runtime.ops.conv.planning import ConvPlanner
 from jitgen.runtime.ops.conv.specs import ConvSpec
 from jitgen.runtime.ops.conv.weights import Parameters
-from jitgen.runtime.ops.post_ops import PostOp
+from jitgen.runtime.ops.post_ops import PostOp, traced
 
 
 def conv(
@@ -50,6 +50,7 @@ def conv(
     choose float32, bfloat16, float16 or int8 arithmetic. `algorithm="direct"` rules out Toom-Cook.
     """
     weight = specs.checked_weight(weight)
+    pre_ops, post_ops = traced(pre_ops, "pre_ops"), traced(post_ops)
     options = geometry.forward_options(weight.shape[2:], stride, padding, dilation)
     spec, parameters = specs.describe(
         *(weight, bias, groups, options),
@@ -92,6 +93,7 @@ def conv_transpose(
     `(before, after)` pair. The other arguments are as for `conv`.
     """
     weight = specs.checked_weight(weight)
+    pre_ops, post_ops = traced(pre_ops, "pre_ops"), traced(post_ops)
     options = geometry.options(weight.ndim - 2, stride, padding, output_padding, dilation)
     spec, parameters = specs.describe(
         *(weight, bias, groups, options),

@@ -22,7 +22,7 @@ from jitgen.runtime.ops.conv.geometry import Dimension
 from jitgen.runtime.ops.conv.paths import with_best_path
 from jitgen.runtime.ops.conv.planning import ConvPlanner
 from jitgen.runtime.ops.conv.specs import ConvSpec
-from jitgen.runtime.ops.post_ops import Binary, PostOp
+from jitgen.runtime.ops.post_ops import PostOp, operands_of
 
 _LARGEST_RESULT = 2**56  # elements
 
@@ -37,17 +37,12 @@ def arguments_of(
     pre_ops: Sequence[PostOp] = (),
     post_ops: Sequence[PostOp] = (),
 ) -> tuple[Any, ...]:
-    """What a launch passes to `plan`."""
+    """What a launch passes to `plan`. The ops have been `traced`."""
     if residual is not None:
         residual = np.asarray(real_array("residual", residual), np.float32)
     out = None if out is None else writable(out)
-    return real_array("x", x), out, residual, _operands_of(pre_ops), _operands_of(post_ops)
-
-
-def _operands_of(ops: Sequence[PostOp]) -> tuple[Array, ...]:
-    if not ops:
-        return ()
-    return tuple([np.asarray(op.operand, np.float32) for op in ops if isinstance(op, Binary)])
+    operands = (operands_of(pre_ops), operands_of(post_ops)) if pre_ops or post_ops else ((), ())
+    return real_array("x", x), out, residual, *operands
 
 
 def plan(
@@ -238,7 +233,7 @@ def _operands(
     for operand in operands:
         if (strides := strides_over(shape, operand.shape, operand.strides)) is None:
             raise ValueError(
-                f"{name} has a Binary operand of shape {operand.shape}, which does not broadcast "
+                f"{name} has an operand of shape {operand.shape}, which does not broadcast "
                 f"to shape {shape}"
             )
         if strides[axis] not in (0, operand.dtype.itemsize):

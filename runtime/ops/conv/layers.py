@@ -18,7 +18,7 @@ from jitgen.runtime.ops.conv.geometry import Padding, PerAxis
 from jitgen.runtime.ops.conv.planning import ConvPlanner
 from jitgen.runtime.ops.conv.stream import ConvStream
 from jitgen.runtime.ops.conv.weights import Parameters
-from jitgen.runtime.ops.post_ops import PostOp
+from jitgen.runtime.ops.post_ops import PostOp, Traced, traced
 
 _STATE_VERSION = 1
 
@@ -48,11 +48,11 @@ class _Layer:
         post_ops: Sequence[PostOp],
         **others: Any,
     ) -> None:
+        self._pre_ops, self._post_ops = traced(pre_ops, "pre_ops"), traced(post_ops)
         self._spec, parameters = specs.describe(
-            weight, bias, groups, options, pre_ops=pre_ops, post_ops=post_ops, **others
+            weight, bias, groups, options, pre_ops=self._pre_ops, post_ops=self._post_ops, **others
         )
         self._parameters = own = parameters._replace(weight=np.array(weight, order="C"))
-        self._pre_ops, self._post_ops = tuple(pre_ops), tuple(post_ops)
         self._packer = PackedParameters(lambda: own)
         self._launch = Launch(partial(core.plan, self._spec, self._packer))
 
@@ -97,8 +97,8 @@ class _Layer:
             "weight": weight,
             "bias": bias,
             **self._geometry(),
-            "pre_ops": self._pre_ops,
-            "post_ops": self._post_ops,
+            "pre_ops": _as_given(self._pre_ops),
+            "post_ops": _as_given(self._post_ops),
             "algorithm": spec.algorithm,
             "precision": spec.precision,
             "scale": scale,
@@ -113,6 +113,10 @@ class _Layer:
                 f"reads format {_STATE_VERSION}"
             )
         kind.__init__(self, **arguments)  # type: ignore[arg-type]
+
+
+def _as_given(ops: Sequence[PostOp]) -> tuple[PostOp, ...]:
+    return tuple([op.function if isinstance(op, Traced) else op for op in ops])
 
 
 class Conv(_Layer):

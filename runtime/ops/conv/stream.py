@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops.checks import real_array
-from jitgen.runtime.ops.post_ops import Accumulate, Binary
+from jitgen.runtime.ops.post_ops import Accumulate, operands_of
 
 if TYPE_CHECKING:
     from jitgen.runtime.ops.conv.layers import _Layer
@@ -81,8 +81,8 @@ class ConvStream:
                 f"layer has padding {options.padding[0]} in mode {spec.padding_mode!r}"
             )
         for op in (*layer._pre_ops, *layer._post_ops):
-            shape = np.shape(op.operand) if isinstance(op, Binary) else ()
-            if isinstance(op, Accumulate) or (len(shape) >= -self._axis and shape[self._axis] > 1):
+            shapes = [each.shape for each in operands_of([op]) if each.ndim >= -self._axis]
+            if isinstance(op, Accumulate) or any(shape[self._axis] > 1 for shape in shapes):
                 raise ValueError(f"a stream's ops must be the same at every time; got {op!r}")
         self._padded: dict[tuple[int, int], _Layer] = {}
         self._progress, self._lock = _Progress(), threading.RLock()

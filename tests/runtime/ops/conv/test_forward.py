@@ -1,5 +1,6 @@
 """Forward convolution by the direct method, against PyTorch in float64."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -99,6 +100,24 @@ def test_operands_and_the_input_may_each_be_in_either_layout(last):
         assert_close(y, expected)
 
 
+@both_layouts
+def test_numpy_functions_with_arrays_of_their_own(last):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 2, 32, 90), normal(rng, 32, 32, 3) / 8
+    alpha, gain = rng.uniform(0.5, 2, (2, 1, 32, 1))
+
+    def snake(x, alpha=laid_out(alpha, last)):  # noqa: B008
+        return x + np.sin(alpha * x) ** 2 / alpha
+
+    post_ops = [Binary("mul", laid_out(gain, last)), snake, np.tanh]
+    layer = jitgen.Conv(weight, channels_last=last, pre_ops=[snake], post_ops=post_ops)
+    expected = np.tanh(snake(gain * oracle.forward(snake(x, alpha), weight), alpha))
+    for twin in layer, copy.deepcopy(layer):
+        assert_close(twin(laid_out(x, last)), laid_out(expected, last), 1e-4)
+    with pytest.raises(TypeError, match="sum cannot be traced"):
+        jitgen.Conv(weight, pre_ops=[np.sum])
+
+
 def test_out_may_be_the_residual_or_the_input():
     rng = np.random.default_rng(0)
     x, weight = normal(rng, 1, 16, 300), normal(rng, 16, 16, 3)
@@ -135,7 +154,7 @@ def test_narrow_types(isa, path):
 def test_a_pickle_holds_the_arguments():
     rng = np.random.default_rng(0)
     x, weight = normal(rng, 1, 8, 20), normal(rng, 16, 8, 4)
-    layer = jitgen.Conv(weight, padding="same", padding_mode="circular", pre_ops=[Eltwise("abs")])
+    layer = jitgen.Conv(weight, padding="same", padding_mode="circular", pre_ops=[np.abs])
     stored = pickle.dumps(layer)
     assert b"jitgen." not in stored
     np.testing.assert_array_equal(pickle.loads(stored)(x), layer(x))

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 
 import jitgen
 from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
@@ -92,12 +93,34 @@ def test_the_chosen_transforms_are_accurate(channels, size, kernel, options):
     rng = np.random.default_rng(0)
     x = np.maximum(normal(rng, 1, channels, *size), 0)
     weight = normal(rng, channels, channels, *[kernel] * len(size))
-    expected, y = oracle.forward(x, weight, **options), jitgen.conv(x, weight, **options)
-    direct = jitgen.conv(x, weight, **options, algorithm="direct")
-    assert not np.array_equal(y, direct)
-    assert_close(y, expected, 2e-5)
-    assert_close(direct, expected, 5e-6)
-    assert_close(jitgen.conv(x, weight, **options, precision="high"), expected, 4e-4)
+    expected = oracle.forward(x, weight, **options)
+    gradient = normal(rng, *expected.shape)
+    x64, weight64, gradient64 = map(oracle.as_float64, (x, weight, gradient))
+    d_input, d_weight = (
+        getattr(torch.nn.grad, f"conv{len(size)}d_{n}") for n in ("input", "weight")
+    )
+    directions = [
+        (jitgen.conv, (x, weight), expected),
+        (
+            jitgen.conv_backward_data,
+            (x.shape, weight, gradient),
+            d_input(x.shape, weight64, gradient64, **options).numpy(),
+        ),
+        (
+            jitgen.conv_backward_weights,
+            (x, weight.shape, gradient),
+            d_weight(x64, weight.shape, gradient64, **options).numpy(),
+        ),
+    ]
+    errors = []
+    for choice in {"algorithm": "direct"}, {}, {"precision": "high"}:
+        results = [
+            (function(*given, **options, **choice), exact) for function, given, exact in directions
+        ]
+        errors.append([np.abs(y - exact).max() / np.abs(exact).max() for y, exact in results])
+    print(channels, size, kernel, options, *[f"{error:.1e}" for error in np.ravel(errors)])
+    assert np.all(np.max(errors, 1) <= (5e-6, 2e-5, 4e-4))
+    assert errors[0][0] != errors[1][0]
 
 
 def test_results_do_not_depend_on_threads_blocks_or_the_batch(monkeypatch, block_bytes):
