@@ -9,7 +9,7 @@ from jitgen.interop.torch.conv import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
-from jitgen.interop.torch.layers import AUGRU, GRU, LSTM, RNN
+from jitgen.interop.torch.layers import AUGRU, GRU, LSTM, RNN, Recurrent
 from jitgen.interop.torch.swapping import accelerate, keep_packed_weights, restore
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "GRUCell",
     "LSTMCell",
     "RNNCell",
+    "Recurrent",
     "accelerate",
     "keep_packed_weights",
     "restore",

@@ -174,8 +174,8 @@ def _counts_on_stock_operators(mode: Any) -> bool:
 
 
 @functools.cache
-def report_backward(kind: str, reason: Reason) -> None:
-    _say(f"PyTorch runs the backward pass of this {kind.upper()}", reason)
+def report_backward(cell_name: str, reason: Reason) -> None:
+    _say(f"PyTorch runs the backward pass of this {cell_name}", reason)
 
 
 def _say(what: str, reason: Reason) -> None:

@@ -1,4 +1,4 @@
-"""`RNN`, `GRU`, `LSTM` and `AUGRU`."""
+"""`RNN`, `GRU`, `LSTM`, `AUGRU` and `Recurrent`."""
 
 import operator
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from jitgen.interop.torch import dynamo, frames, recurrent, reference, tensors
+from jitgen.interop.torch import dynamo, frames, kinds, recurrent, reference, tensors
 from jitgen.interop.torch.costs import Steps
 from jitgen.interop.torch.fallback import FLOAT16_TRAINING, Reason
 from jitgen.interop.torch.recurrent import Runner
 from jitgen.interop.torch.stack import Operands, Stack, layout_of, spec_of
+from jitgen.runtime.ops.rnn.cell_function import CellFunction, checked_cell
 
 
 class _Layer(recurrent.RecurrentModule, nn.RNNBase):
@@ -103,7 +104,7 @@ def _data(sequence: Any) -> Any:
 
 
 def _output_and_states(results: Sequence[Any]) -> tuple[Any, Any]:
-    return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
+    return results[0], tuple(results[1:]) if len(results) > 2 else results[1]
 
 
 def _run_padded(runner: Runner, stack: Stack, given: Operands, batch_first: bool) -> list[Tensor]:
@@ -191,7 +192,18 @@ class LSTM(_Layer, nn.LSTM):
         return Stack("lstm", *self._sizes(), self.proj_size)
 
 
-class AUGRU(_Layer):
+class _WithoutStock(_Layer):
+    """PyTorch has no such module, so its operators stand in for a stock `forward`."""
+
+    def _run_stock(self, *arguments: Any) -> Any:
+        input, hx, *scores = arguments
+        stack, dropout = self._stack(), self._active_dropout()
+        runner = partial(recurrent.with_dropout, reference.forward, dropout=dropout)
+        states = recurrent.given_states(stack, hx)
+        return self._run_with(runner, stack, input, states, self._current_weights(), *scores)
+
+
+class AUGRU(_WithoutStock):
     """A GRU whose update gate is scaled by attention, with `torch.nn.GRU`'s parameters."""
 
     def __init__(
@@ -220,17 +232,57 @@ class AUGRU(_Layer):
             raise TypeError("an AUGRU needs attention: call it as layer(input, hx, attention)")
         return self._dispatch(input, hx, attention)  # type: ignore[no-any-return]
 
-    def _run_stock(self, *arguments: Any) -> Any:
-        """PyTorch has no such module, so its operators stand in."""
-        input, hx, attention = arguments
-        stack, dropout = self._stack(), self._active_dropout()
-        runner = partial(recurrent.with_dropout, reference.forward, dropout=dropout)
-        states = recurrent.given_states(stack, hx)
-        return self._run_with(runner, stack, input, states, self._current_weights(), attention)
-
     def extra_repr(self) -> str:
         form = "" if self.linear_before_reset else ", linear_before_reset=False"
         return f"{super().extra_repr()}{form}, convention={self.convention!r}"
 
     def _stack(self) -> Stack:
         return Stack("augru", *self._sizes(), 0, "tanh", self.linear_before_reset, self.convention)
+
+
+class Recurrent(_WithoutStock):
+    """A stack of a `jitgen.cell`, with `torch.nn.GRU`'s other arguments and parameter names.
+
+    With several states, `hx` and `h_n` are tuples. `jitgen.Recurrent` loads its state dict.
+    """
+
+    def __init__(
+        self,
+        cell: CellFunction,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        # The base class checks the options, but can make only its own cells' parameters.
+        options = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("GRU", input_size, hidden_size, *options, device="meta")
+        self._cell, self._kind, self.mode = cell, kinds.kind_of(checked_cell(cell)), cell.__name__
+        shapes = spec_of(self._stack(), torch.float32).parameter_shapes()
+        self._parameters.clear()
+        for name, shape in shapes.items():
+            empty = torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty))
+        names, count = [*shapes], len(shapes) // self._stack().sweeps
+        self._flat_weights_names = names
+        self._all_weights = [names[start : start + count] for start in range(0, len(names), count)]
+        self._init_flat_weights()
+        self.reset_parameters()
+
+    @property
+    def cell(self) -> CellFunction:
+        return self._cell
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: that layout is cuDNN's, which has no such cell."""
+
+    def extra_repr(self) -> str:
+        return f"{self.cell!r}, {super().extra_repr()}"
+
+    def _stack(self) -> Stack:
+        return Stack(self._kind, *self._sizes())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from jitgen.interop.torch import fallback, reference
+from jitgen.interop.torch import fallback, kinds, reference
 from jitgen.interop.torch import stack as passes
 from jitgen.interop.torch.fallback import Reason
 from jitgen.interop.torch.stack import Operands, Stack
@@ -109,7 +109,7 @@ def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> list[Tensor | No
             raise others
         x, attention, *states = others
         operands = Operands(x, states, parameters, attention, batch_sizes)
-        fallback.report_backward(ctx.stack.kind, reason)
+        fallback.report_backward(kinds.name_of(ctx.stack.kind), reason)
         return reference.gradients(ctx.stack, operands, d_results)
     d_output, *d_finals = d_results
     if d_output is None:

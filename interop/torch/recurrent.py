@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitgen.interop.torch import costs, frames, operators, tensors
+from jitgen.interop.torch import costs, frames, kinds, operators, tensors
 from jitgen.interop.torch import stack as passes
 from jitgen.interop.torch.fallback import SLOWER, Reason
 from jitgen.interop.torch.frames import KeptWeights
@@ -29,8 +29,7 @@ class RecurrentModule(KeepsWeights):
         """`frames.run`, if the weights need no comparing. The arguments may be anything."""
         if type(x) is not Tensor or x.dtype is not torch.float32 or not x.is_cpu:
             return None
-        pair = type(hx) is tuple and len(hx) == 2
-        states = () if hx is None else hx if pair else (hx,)
+        states = () if hx is None else hx if type(hx) is tuple and len(hx) > 1 else (hx,)
         if not tensors.is_plain_inference((*parameters, x, *states)):
             return None
         stack = self._stack()
@@ -62,11 +61,16 @@ class RecurrentModule(KeepsWeights):
 def given_states(stack: Stack, hx: Any) -> Sequence[Tensor]:
     if hx is None:
         return ()
-    if stack.kind != "lstm":
+    count = kinds.state_count(stack.kind)
+    if count == 1:
         return (hx,)
-    if not isinstance(hx, (tuple, list)) or len(hx) != 2:
-        raise TypeError(f"hx of an LSTM must be a pair (h, c); got {type(hx).__name__}")
-    return hx
+    if isinstance(hx, (tuple, list)) and len(hx) == count:
+        return hx
+    got = type(hx).__name__ + (f" of {len(hx)}" if isinstance(hx, (tuple, list)) else "")
+    if stack.kind == "lstm":
+        raise TypeError(f"hx of an LSTM must be a pair (h, c); got {got}")
+    name = kinds.name_of(stack.kind)
+    raise TypeError(f"hx of {name} must be a tuple of {count} states; got {got}")
 
 
 def check_input(x: Tensor, width: int, layouts: dict[int, str]) -> None:
@@ -89,7 +93,8 @@ def check_states(stack: Stack, states: Sequence[Tensor], leading: Sequence[int])
 
 
 def _state_names(stack: Stack) -> list[str]:
-    return ["hx[0]", "hx[1]"] if stack.kind == "lstm" else ["hx"]
+    count = kinds.state_count(stack.kind)
+    return [f"hx[{index}]" for index in range(count)] if count > 1 else ["hx"]
 
 
 def run(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from jitgen.interop.torch import equations, kinds
 from jitgen.interop.torch.stack import Operands, Stack
 
 
@@ -16,8 +17,8 @@ def forward(stack: Stack, operands: Operands) -> list[Tensor]:
     if not states:
         rows = x.shape[1] if batch_sizes is None else int(batch_sizes[0])
         states = [x.new_zeros(stack.sweeps, rows, width) for width in stack.state_widths()]
-    if stack.kind == "augru":
-        return _augru(stack, operands._replace(states=states))
+    if stack.kind == "augru" or kinds.is_custom(stack.kind):
+        return _from_equations(stack, operands._replace(states=states))
     name = f"rnn_{stack.nonlinearity}" if stack.kind == "rnn" else stack.kind
     hx = states if stack.kind == "lstm" else states[0]
     dropout, train, batch_first = 0.0, True, False
@@ -49,41 +50,49 @@ def gradients(
     return [next(found) if source.requires_grad else None for source in sources]
 
 
-def _augru(stack: Stack, operands: Operands) -> list[Tensor]:
-    x, (initial,), parameters, attention, batch_sizes = operands
-    assert attention is not None
+def _from_equations(stack: Stack, operands: Operands) -> list[Tensor]:
+    """For the cells that PyTorch has no operator for."""
+    x, initial, parameters, attention, batch_sizes = operands
+    program = equations.program_of(stack.kind, stack.linear_before_reset, stack.convention)
     sizes = [x.shape[1]] * len(x) if batch_sizes is None else batch_sizes.tolist()
-    places, count = x.shape[:-1], len(parameters) // stack.sweeps
-    x, scores = x.flatten(0, -2), torch.split(attention.reshape(-1, 1).to(x.dtype), sizes)
-    finals: list[Tensor] = []
+    places, count, x = x.shape[:-1], len(parameters) // stack.sweeps, x.flatten(0, -2)
+    scores = None if attention is None else attention.reshape(-1, 1).to(x.dtype)
+    finals: list[list[Tensor]] = []
     for _ in range(stack.num_layers):
         outputs = []
         for direction in range(stack.directions):
             sweep = len(finals)
-            w_ih, w_hh, *biases = parameters[sweep * count : (sweep + 1) * count]
-            b_ih, b_hh = biases or [w_ih.new_zeros(len(w_ih))] * 2
-            steps = list(zip(torch.split(linear(x, w_ih, b_ih), sizes), scores))
-            h, ys = initial[sweep].to(x.dtype), []
-            for from_input, score in reversed(steps) if direction else steps:
-                running = from_input.shape[0]
-                ys.append(_augru_step(stack, from_input, h[:running], score, w_hh, b_hh))
-                h = torch.cat([ys[-1], h[running:]])
-            outputs.append(torch.cat(ys[::-1] if direction else ys) if ys else h[:0])
-            finals.append(h)
+            own = parameters[sweep * count : (sweep + 1) * count]
+            states = [state[sweep].to(x.dtype) for state in initial]
+            y, *states = _sweep(stack, program, Operands(x, states, own, scores), sizes, direction)
+            outputs.append(y)
+            finals.append(states)
         x = torch.cat(outputs, -1)
-    return [torch.unflatten(x, 0, places), torch.stack(finals)]
+    if kinds.is_custom(stack.kind):  # what the cell does not read has zero gradients, not none
+        x = x + torch.cat([tensor[:0].flatten() for tensor in (*initial, *parameters)]).sum()
+    return [torch.unflatten(x, 0, places), *[torch.stack(parts) for parts in zip(*finals)]]
 
 
-def _augru_step(
-    stack: Stack, from_input: Tensor, h: Tensor, score: Tensor, weight: Tensor, bias: Tensor
-) -> Tensor:
-    x_reset, x_update, x_candidate = from_input.chunk(3, -1)
-    for_reset, for_update, for_candidate = zip(weight.chunk(3), bias.chunk(3))
-    reset = torch.sigmoid(x_reset + linear(h, *for_reset))
-    update = torch.sigmoid(x_update + linear(h, *for_update))
-    if stack.linear_before_reset:
-        candidate = torch.tanh(x_candidate + reset * linear(h, *for_candidate))
-    else:
-        candidate = torch.tanh(x_candidate + linear(reset * h, *for_candidate))
-    kept = 1 - score * update if stack.convention == "dien" else (1 - score) * update
-    return kept * h + (1 - kept) * candidate
+def _sweep(
+    stack: Stack, program: equations.Program, operands: Operands, sizes: list[int], direction: int
+) -> list[Tensor]:
+    """One layer in one direction, on sequences that hold `sizes[step]` rows of each step."""
+    x, states, parameters, scores, _ = operands
+    w_ih, w_hh, *others = parameters
+    b_ih, b_hh = others[:2] if stack.bias else (None, None)
+    diagonals = others[2:] if stack.bias else others
+    units = stack.hidden_size
+    gates = [slice(start, start + units) for start in range(0, len(w_hh), units)]
+    recurrent = [(w_hh[rows], None if b_hh is None else b_hh[rows]) for rows in gates]
+    vectors = [vector for whole in diagonals for vector in torch.split(whole, units)]
+    fixed = {f"diagonal[{index}]": vector for index, vector in enumerate(vectors)}
+    from_input = torch.split(linear(x, w_ih, b_ih), sizes)
+    attention = [None] * len(sizes) if scores is None else torch.split(scores, sizes)
+    steps, ys = list(zip(from_input, attention)), []
+    for wx, score in reversed(steps) if direction else steps:
+        running = wx.shape[0]
+        named = {f"state[{n}]" if n else "h": state[:running] for n, state in enumerate(states)}
+        new = equations.step(program, {**fixed, **named, "attention": score}, wx, recurrent)
+        states = [torch.cat([part, old[running:]]) for part, old in zip(new, states)]
+        ys.append(new[0])
+    return [torch.cat(ys[::-1] if direction else ys) if ys else states[0][:0], *states]

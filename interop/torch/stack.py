@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitgen.interop.torch import kinds
 from jitgen.interop.torch.errors import InconsistentTensorsError
 from jitgen.interop.torch.tensors import NUMPY_TYPES, as_array, as_tensor
 from jitgen.interop.torch.workers import on_torch_threads
@@ -25,7 +26,7 @@ _SPARE_SIZES = range(2**17, 2**26)  # in bytes; malloc reuses smaller blocks by 
 class Stack(NamedTuple):
     """Plain values, so that they can be an operator's arguments. Sequences are time-major."""
 
-    kind: str
+    kind: str  # see `kinds`
     input_size: int
     hidden_size: int
     num_layers: int = 1
@@ -46,9 +47,8 @@ class Stack(NamedTuple):
         return self.num_layers * self.directions
 
     def state_widths(self) -> list[int]:
-        if self.kind == "lstm":
-            return [self.proj_size or self.hidden_size, self.hidden_size]
-        return [self.hidden_size]
+        others = kinds.state_count(self.kind) - 1
+        return [self.proj_size or self.hidden_size, *[self.hidden_size] * others]
 
 
 class Operands(NamedTuple):
@@ -73,7 +73,10 @@ class Operands(NamedTuple):
 
 @lru_cache(maxsize=256)
 def spec_of(stack: Stack, dtype: torch.dtype) -> Spec:
-    return make_spec(**stack._asdict(), dtype=NUMPY_TYPES[dtype])
+    options = stack._asdict()
+    if kinds.is_custom(stack.kind):
+        options["kind"] = kinds.cell_of(stack.kind)._graph
+    return make_spec(**options, dtype=NUMPY_TYPES[dtype])
 
 
 @lru_cache(maxsize=256)
@@ -190,7 +193,7 @@ def backward(
 
 
 def core_states(states: Sequence[Tensor | None]) -> Any:
-    """None, `h`, or `(h, c)`."""
+    """None, `h`, or a tuple of the states."""
     views = [None if state is None else as_array(state) for state in states]
     return views[0] if len(views) == 1 else tuple(views) or None
 

@@ -98,6 +98,15 @@ class CellFunction:
         self._define(stored["name"], stored["gates"], next_states, stored["diagonals"])
 
 
+def checked_cell(cell: object) -> CellFunction:
+    if not isinstance(cell, CellFunction):
+        raise TypeError(
+            "cell must be a function decorated with @jitgen.cell(gates=..., states=...); "
+            f"got {type(cell).__name__}"
+        )
+    return cell
+
+
 def _trace(
     function: Callable[..., Any], name: str, gates: int, states: int, diagonals: int
 ) -> list[Node]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitgen.runtime.ops.rnn.cell_function import CellFunction
+from jitgen.runtime.ops.rnn.cell_function import CellFunction, checked_cell
 from jitgen.runtime.ops.rnn.layers import _Layer
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec
 
@@ -51,11 +51,7 @@ class Recurrent(_Layer):
         self._start(spec, rng)
 
     def _make_spec(self, **arguments: Any) -> Spec:
-        if not isinstance(cell := arguments.pop("cell"), CellFunction):
-            raise TypeError(
-                "cell must be a function decorated with @jitgen.cell(gates=..., states=...); "
-                f"got {type(cell).__name__}"
-            )
+        cell = checked_cell(arguments.pop("cell"))
         spec = make_spec(cell._graph, **arguments)
         return spec._replace(cell_options=(*spec.cell_options, ("cell", cell)))
 

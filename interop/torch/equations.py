@@ -1,0 +1,96 @@
+"""One step of a cell's graph in PyTorch's operators."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from jitgen.dtypes import BOOL
+from jitgen.expr.graph import CONSTANT, VARIABLE
+from jitgen.interop.torch import dynamo
+from jitgen.interop.torch.stack import Stack, spec_of
+from jitgen.kernels.rnn.cell import Cell, is_product
+
+# A node in plain values, which Dynamo can follow: its operation, whether it is a truth value, its
+# arguments' positions and its attributes.
+Instruction = tuple[str, bool, tuple[int, ...], tuple[Any, ...]]
+# The nodes in order, and the positions of the next states.
+Program = tuple[tuple[Instruction, ...], tuple[int, ...]]
+
+# Any other operation has the same name in `torch`.
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "absolute": torch.abs,
+    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
+    "clip": torch.clamp,
+    "divide": operator.truediv,
+    "equal": torch.eq,
+    "gate_sigmoid": torch.sigmoid,
+    "gate_tanh": torch.tanh,
+    "invert": operator.invert,
+    "less": torch.lt,
+    "less_equal": torch.le,
+    "multiply": operator.mul,
+    "multiply_add": lambda a, b, c: c + a * b,
+    "multiply_subtract": lambda a, b, c: c - a * b,
+    "negative": operator.neg,
+    "not_equal": torch.ne,
+    "power": torch.pow,
+    "relu": functional.leaky_relu,
+    "rint": torch.round,
+    "subtract": operator.sub,
+}
+
+
+@dynamo.constant
+def program_of(kind: str, linear_before_reset: bool, convention: str) -> Program:
+    stack = Stack(kind, 1, 1, linear_before_reset=linear_before_reset, convention=convention)
+    return _program(spec_of(stack, torch.float32).cell.graph)
+
+
+@lru_cache(maxsize=256)
+def _program(cell: Cell) -> Program:
+    positions = {node: position for position, node in enumerate(cell.nodes)}
+    instructions = [
+        (
+            f"{node.attributes[0]} product" if is_product(node) else node.op,
+            node.dtype == BOOL,
+            tuple(positions[arg] for arg in node.args),
+            node.attributes[1:] if is_product(node) else node.attributes,
+        )
+        for node in cell.nodes
+    ]
+    return tuple(instructions), tuple(positions[root] for root in cell.next_states)
+
+
+def step(
+    program: Program,
+    variables: Mapping[str, Any],
+    from_input: Tensor,
+    recurrent: list[tuple[Tensor, Tensor | None]],
+) -> list[Tensor]:
+    """The next states. `recurrent` holds each gate's rows of `weight_hh` and `bias_hh`."""
+    instructions, roots = program
+    h, wx = variables["h"], from_input.chunk(len(recurrent), -1)
+    values: list[Any] = []
+    for op, is_truth, positions, attributes in instructions:
+        args, dtype = [values[n] for n in positions], torch.bool if is_truth else h.dtype
+        if op == VARIABLE:
+            value = variables.get(attributes[0])  # only a product reads x, and that is done
+        elif op == CONSTANT:
+            value = h.new_full((), attributes[0], dtype=dtype)
+        elif op == "astype":
+            value = args[0].to(dtype)
+        elif op == "input product":
+            value = wx[attributes[0]]
+        elif op in ("hidden product", "candidate product"):
+            value = functional.linear(args[0], *recurrent[attributes[0]])
+        else:
+            value = (_OPERATIONS[op] if op in _OPERATIONS else getattr(torch, op))(
+                *args, *attributes
+            )
+        values.append(value)
+    return [values[root].to(h.dtype).expand_as(h) for root in roots]
