@@ -1,6 +1,6 @@
 """Print the phonemes of English words, by g2p-en's pretrained GRU encoder and decoder.
 
-python examples/pronounce.py [--dtype float32|bfloat16|float16|int8] WORD...
+python examples/pronounce.py [--dtype float32|bfloat16|float16|int8] [--precision high] WORD...
 """
 
 import argparse
@@ -28,10 +28,12 @@ CALIBRATION = "the quick brown fox jumps over a lazy dog extraordinarily unquest
 
 
 class Pronouncer:
-    def __init__(self, dtype: str = "float32") -> None:
+    def __init__(self, dtype: str = "float32", precision: str = "highest") -> None:
         self.model = dict(np.load(g2p_checkpoint()))
         float_type = "float32" if dtype == "int8" else dtype
-        self.encoder, self.decoder = self._gru("enc", float_type), self._gru("dec", float_type)
+        self.encoder, self.decoder = (
+            self._gru(part, float_type, precision) for part in ("enc", "dec")
+        )
         if dtype == "int8":
             letters, lengths = self._embed(CALIBRATION.split())
             _, meaning = self.encoder(letters, lengths=lengths)
@@ -39,8 +41,8 @@ class Pronouncer:
             self.encoder = self.encoder.quantize(letters, lengths=lengths)
             self.decoder = self.decoder.quantize(every_phoneme, meaning)
 
-    def _gru(self, part: str, dtype: str) -> jitgen.GRU:
-        layer = jitgen.GRU(256, 256, dtype=dtype)
+    def _gru(self, part: str, dtype: str, precision: str) -> jitgen.GRU:
+        layer = jitgen.GRU(256, 256, dtype=dtype, precision=precision)
         layer.load_state_dict(
             {
                 f"{kind}_{source}_l0": self.model[f"{part}_{kind[0]}_{source}"]
@@ -77,8 +79,10 @@ def main() -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16", "int8"], default="float32"
     )
+    parser.add_argument("--precision", choices=["highest", "high"], default="highest")
     options = parser.parse_args()
-    for word, phonemes in zip(options.words, Pronouncer(options.dtype)(options.words)):
+    pronouncer = Pronouncer(options.dtype, options.precision)
+    for word, phonemes in zip(options.words, pronouncer(options.words)):
         print(word, *phonemes)
 
 

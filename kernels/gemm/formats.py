@@ -9,6 +9,11 @@ from jitgen.simd.vectors import Vec
 
 MultiplyAdd = Callable[[Vec, Vec, Vec], None]  # adds a left operand times weights to the sums
 
+# What int16 saves on so many columns pays for scaling a row, on so much depth for scaling its sums,
+# and on so many multiply-adds for finding its step.
+_SCALING_COLUMNS, _SCALING_DEPTH, _STEP_MACS = 16, 12, 1500
+_UNCACHED_WEIGHT_BYTES = 2**20
+
 
 def _instruction(mnemonic: str) -> MultiplyAdd:
     return lambda total, factor, weights: total.v.asm.emit(mnemonic, total, factor, weights)
@@ -69,6 +74,16 @@ class Format(NamedTuple):
         return self.types.sums
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether both operands stand for float32 values, as `scaling` stores them."""
+        return self.weights == S16
+
+    @property
+    def in_float32(self) -> "Format":
+        """The same tile, for float32 operands."""
+        return self._replace(weights=F32, left=F32)
+
+    @property
     def group(self) -> int:
         return self.types.group
 
@@ -90,6 +105,18 @@ class Format(NamedTuple):
     def left_bytes(self) -> int:
         """The bytes of one group of the left operand."""
         return self.group * self.left.size
+
+
+def int16_pays(depth: int, columns: int, isa: Isa, *, weights_are_packed: bool = True) -> bool:
+    """Whether a product is faster in scaled int16 than in float32, for few rows and for many.
+
+    Without packed weights, both operands are scaled for each product.
+    """
+    if not isa.vnni and (isa.avx512 or (isa.avx and not isa.avx2)):
+        # These multiply no more int16 values a cycle than floats, and gain only in reading them.
+        return weights_are_packed and depth * columns * F32.size >= _UNCACHED_WEIGHT_BYTES
+    overhead = _SCALING_COLUMNS * depth + _SCALING_DEPTH * columns + _STEP_MACS
+    return overhead * (1 if weights_are_packed else 3) < depth * columns
 
 
 def format_for(weights: DType, isa: Isa, *, signed: bool = False) -> Format:

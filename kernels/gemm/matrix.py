@@ -17,6 +17,9 @@ _PREFETCH_FROM_BYTES = 2**18  # smaller weights are in the L2 cache already
 _MOST_PREFETCH_BYTES = 4 * CACHE_LINE  # in one trip of a tile
 _CHAINS = 8  # independent sums that keep the FMA units busy
 _DOT_COLUMNS = 4
+_SCALED_BLOCK_DEPTH = 512  # int16's error grows with its square root
+_FLOAT_BLOCK_DEPTH = 1024  # a panel and many rows of this depth fit in the L2 cache
+_BLOCK_ALIGNMENT = 16  # whole vectors, on every ISA
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -44,8 +47,20 @@ class Rows(NamedTuple):
         return self._replace(address=self.row(index).address)
 
 
+class Block(NamedTuple):
+    """A run of a matrix's depth, which is packed and multiplied as a matrix of its own."""
+
+    matrix: "Matrix"
+    start: Integer  # in the depth
+    offset: Integer  # bytes into the packed weights
+    left_offset: Integer  # and into a row of the left operand
+
+
 class Matrix(NamedTuple):
-    """Weights packed in panels, each the right operand of one tile for the whole depth."""
+    """Weights packed in panels, each the right operand of one tile for a block of the depth.
+
+    In a scaled format, a row of steps ends each panel, and one step each block of a left row.
+    """
 
     format: Format
     depth: int
@@ -62,15 +77,50 @@ class Matrix(NamedTuple):
     @property
     def panel_bytes(self) -> int:
         """The depth is padded to whole vectors, which is how much is packed at a time."""
-        return round_up(self.depth, self.format.lanes) // self.format.group * self.group_bytes
+        groups = round_up(self.depth, self.format.lanes) // self.format.group
+        return (groups + self.format.is_scaled * self.block_count) * self.group_bytes
 
     @property
     def nbytes(self) -> int:
         return self.panels * self.panel_bytes
 
     @property
+    def left_step_offset(self) -> int:
+        return round_up(self.depth, self.format.group) * self.format.left.size
+
+    @property
+    def left_bytes(self) -> int:
+        return self.left_step_offset + self.format.is_scaled * self.block_count * F32.size
+
+    @property
     def left_stride(self) -> int:
-        return row_stride(round_up(self.depth, self.format.group) * self.format.left.size)
+        return row_stride(self.left_bytes)
+
+    @property
+    def block_count(self) -> int:
+        if self.format.is_scaled:
+            return -(-self.depth // _SCALED_BLOCK_DEPTH)
+        return -(-self.depth // _FLOAT_BLOCK_DEPTH) if self.format.group == 1 else 1
+
+    def block(self, index: Integer) -> Block:
+        """The first block has what the others, which are alike, leave over."""
+        depth = round_up(-(-self.depth // self.block_count), _BLOCK_ALIGNMENT)
+        first = self._replace(depth=self.depth - (self.block_count - 1) * depth)
+        if isinstance(index, int) and index == 0:
+            return Block(first, 0, 0, 0)
+        later, before = self._replace(depth=depth), index - 1
+        return Block(
+            later,
+            before * later.depth + first.depth,
+            before * later.nbytes + first.nbytes,
+            before * later.left_bytes + first.left_bytes,
+        )
+
+    def blocks(self, asm: Assembler) -> Iterator[Block]:
+        """Generate a `for` body for the first block, and one for all the others."""
+        yield self.block(0)
+        if self.block_count > 1:
+            yield from map(self.block, asm.range(1, self.block_count, name="blocks"))
 
     @property
     def sums_stride(self) -> int:
@@ -103,7 +153,7 @@ class Multiplication(NamedTuple):
     weights: Int
     out: Rows
     bias: Int | None = None
-    scales: Int | None = None  # with integer sums only
+    scales: Int | None = None  # with int8 weights only
     accumulate: bool = False
     upcoming: Upcoming | None = None
 
@@ -114,8 +164,20 @@ class Multiplication(NamedTuple):
 
         An odd `parity` walks them backward for a lone row, to start on those still in the cache.
         """
-        matrix = self.matrix
-        start, stop = panels or Share(0, matrix.panels)
+        upcoming = self.upcoming
+        if upcoming:
+            upcoming = upcoming._replace(row_bytes=upcoming.row_bytes // self.matrix.block_count)
+        for index, block in enumerate(self.matrix.blocks(asm)):
+            self._replace(
+                matrix=block.matrix,
+                left=self.left._replace(address=self.left.address + block.left_offset),
+                weights=self.weights + block.offset,
+                accumulate=self.accumulate or index > 0,
+                upcoming=upcoming,
+            )._emit_block(asm, rows, panels or Share(0, self.matrix.panels), parity)
+
+    def _emit_block(self, asm: Assembler, rows: Int, panels: Share, parity: Int | None) -> None:
+        matrix, (start, stop) = self.matrix, panels
         whole_panels = matrix.columns // matrix.format.columns
         # One row has too few sums in one panel, so it takes a band of them at once.
         band = min(-(-_CHAINS // matrix.format.vectors), whole_panels)
@@ -161,12 +223,13 @@ class Multiplication(NamedTuple):
         def of_column(v: Vectors, values: Int, vector: int) -> Vec:
             return v.load(values.at(column_bytes) + vector * format.width)
 
-        def start(v: Vectors, row: int, vector: int) -> Vec:
+        def addend(v: Vectors, row: int, vector: int) -> Vec:
             if self.accumulate:
                 return v.load(out.at(row * self.out.stride + vector * format.width))
-            if self.bias is not None and self.scales is None:
-                return of_column(v, self.bias, vector)
-            return v.zeros()
+            return v.zeros() if self.bias is None else of_column(v, self.bias, vector)
+
+        def start(v: Vectors, row: int, vector: int) -> Vec:
+            return addend(v, row, vector) if format.sums.is_float else v.zeros()
 
         tile = Tile.over(asm, format, height, columns, start)
         places = [divmod(vector, format.vectors) for vector in range(len(tile.sums[0]))]
@@ -192,12 +255,20 @@ class Multiplication(NamedTuple):
             fetched.append((self.upcoming.cursor, min(math.ceil(share), _MOST_PREFETCH_BYTES)))
         tile.accumulate(left, right, groups, unroll=unroll, each_trip=lambda _: _fetch(fetched))
 
+        if format.is_scaled:
+            tile.unscale(
+                [left.address.at(offset + matrix.left_step_offset) for offset in left.offsets],
+                [right.address.at(o + matrix.panel_bytes - right.step) for o in right.offsets],
+                addend,
+                lambda row, vector: out.at(row * self.out.stride + vector * format.width),
+            )
+            return
         for row, sums in enumerate(tile.sums):
             for vector, total in enumerate(sums):
                 v = total.v.of(F32)
-                if self.scales is not None and self.bias is not None:
+                if self.scales is not None:
                     total = v.unary("CVTDQ2PS", total) * of_column(v, self.scales, vector)
-                    total += of_column(v, self.bias, vector)
+                    total += addend(v, row, vector)
                 v.store(out.at(row * self.out.stride + vector * format.width), total)
 
     def emit_unpacked(self, asm: Assembler, rows: Int, panels: Share) -> None:

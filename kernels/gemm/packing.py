@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
-from jitgen.dtypes import S32, U8, U16
+from jitgen.dtypes import F32, S32, U8, U16
 from jitgen.isa import Isa
+from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import Format
+from jitgen.kernels.gemm.matrix import Matrix, Rows
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
 
@@ -19,26 +21,57 @@ class PackConfig(NamedTuple):
 
 
 class PackArguments(NamedTuple):
+    """For one block of a matrix."""
+
     source: int
+    source_stride: int
     target: int
     depth: int
     columns: int
     panel_bytes: int
     first_panel: int
     stop_panel: int
+    stage: int  # of `stage_bytes`
+
+
+def stage_bytes(block: Matrix) -> int:
+    """Scaled weights come from float32, which is packed a panel at a time."""
+    floats = block._replace(format=block.format.in_float32)
+    return floats.panel_bytes if block.format.is_scaled else 0
 
 
 def generate(config: PackConfig, isa: Isa) -> Kernel:
     format = config.format
     asm = Assembler(f"pack_{format.weights}", isa, PackArguments)
+    for panel in asm.range(asm.args["first_panel"], asm.args["stop_panel"], name="panels"):
+        target = asm.args.target + panel * asm.args["panel_bytes"]
+        if not format.is_scaled:
+            _copy_panel(asm, config, panel, target)
+            continue
+        stage = Rows(asm.args.stage, format.vectors * format.width)
+        _copy_panel(asm, config._replace(format=format.in_float32), panel, stage.address)
+        scaling.scale_columns(
+            Vectors(asm, F32, format.width),
+            stage,
+            asm.args.depth,
+            format.vectors,
+            stage._replace(address=target),
+            target + asm.args["panel_bytes"] - stage.stride,
+            scaling.RIGHT_NORM,
+            keep_signs=True,
+        )
+    return asm.finish()
+
+
+def _copy_panel(asm: Assembler, config: PackConfig, panel: Int, packed_panel: Int) -> None:
+    format = config.format
     v = Vectors(asm, S32, format.width)
     read = _read_columns if config.columns_first else _read_rows
     group_bytes, bits = format.vectors * format.vector_bytes, 8 * format.weights.size
-    start = asm.args.first_panel * format.columns
-    stop = (asm.args.stop_panel * format.columns).at_most(asm.args["columns"])
+    start = panel * format.columns
+    stop = (start + format.columns).at_most(asm.args["columns"])
     for column in asm.range(start, stop, v.lanes, "columns"):
-        panel, vector = divmod(column // v.lanes, format.vectors)
-        target = asm.args.target + panel * asm.args["panel_bytes"] + vector * format.vector_bytes
+        target = packed_panel + (column - start) * (format.vector_bytes // v.lanes)
         for level in asm.range(0, asm.args["depth"], v.lanes, "depth"):
             square = read(v, format, column, level)
             for group in range(v.lanes // format.group):
@@ -48,7 +81,6 @@ def generate(config: PackConfig, isa: Isa) -> Kernel:
                 stored = _BITS_OF_SIZE[format.group * format.weights.size]
                 v.store(target.at(group * group_bytes), packed, stored)
             target += v.lanes // format.group * group_bytes
-    return asm.finish()
 
 
 def _read_columns(v: Vectors, format: Format, column: Int, level: Int) -> list[Vec]:
@@ -70,7 +102,7 @@ def _read_square(
 ) -> list[Vec]:
     """A square of the source, with zeros past the end of a row. Missing rows repeat the last."""
     asm, dtype = v.asm, _BITS_OF_SIZE[format.weights.size]
-    row_bytes, origin = length * dtype.size, asm.args.source + start * dtype.size
+    row_bytes, origin = asm.args.source_stride, asm.args.source + start * dtype.size
     last = origin + (rows - 1) * row_bytes
     square = [v.new() for _ in range(v.lanes)]
     count = (length - start).at_most(v.lanes)

@@ -115,6 +115,23 @@ class Tile:
                 for total, weights in zip(totals, held, strict=True):
                     self.add_product(total, factor, weights)
 
+    def unscale(
+        self,
+        row_steps: Sequence[Memory],
+        column_steps: Sequence[Memory],
+        addend: Callable[[Vectors, int, int], Vec],
+        place: Callable[[int, int], Memory],
+    ) -> None:
+        """Store the sums of a scaled format as floats, each added to `addend(v, row, vector)`."""
+        for row, (sums, row_step) in enumerate(zip(self.sums, row_steps, strict=True)):
+            step = self.v.of(F32).broadcast(row_step)
+            for vector, (total, column_step) in enumerate(zip(sums, column_steps, strict=True)):
+                v = total.v.of(F32)
+                product = v.unary("CVTDQ2PS", total) * v.load(column_step)
+                result = addend(v, row, vector)
+                result.add_product(product, step)
+                v.store(place(row, vector), result)
+
     def _load(self, v: Vectors, source: Memory) -> Vec:
         weights, loaded = self.format.weights, self.format.types.loaded
         return v.load(source) if loaded == weights else v.of(loaded).load(source, weights)

@@ -2,17 +2,24 @@
 
 Each operand is followed by a 1, which makes its bias one more weight. A backward kernel adds its
 rows to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
+
+In a scaled format, the rows are the depth, so they share their steps. Lest a loud operand drown the
+others, each is normalised and its deltas grow to match. Its divisor takes the place of the 1, and
+the biases' gradients are summed in float32.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler, Kernel
+from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
-from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.matrix import Matrix, Rows
-from jitgen.kernels.gemm.tile import Operand, Tile, row_tiles
+from jitgen.kernels.gemm import scaling
+from jitgen.kernels.gemm.formats import Format
+from jitgen.kernels.gemm.matrix import Matrix, Rows, round_up, row_stride
+from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, row_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
@@ -31,9 +38,87 @@ class TotalArguments(NamedTuple):
     stop_panel: int
 
 
-def sums_matrix(depth: int, columns: int, isa: Isa) -> Matrix:
+def sums_matrix(depth: int, columns: int, format: Format) -> Matrix:
     """The partial sums for weights `[column][depth]` and their bias."""
-    return Matrix(format_for(F32, isa), depth + 1, columns)
+    return Matrix(format.in_float32, depth + 1, columns)
+
+
+def scaled_stride(depth: int, format: Format) -> int:
+    """Of the rows that `scale_operands` writes. It needs no more of them than it reads, and one."""
+    return row_stride(4 * round_up(depth, format.columns))
+
+
+def scale_operands(
+    asm: Assembler, format: Format, operands: Rows, count: Int, panels: Share, scaled: Rows
+) -> None:
+    """Write some panels of normalised operands as a row of steps, and then rows of pairs."""
+    for panel in asm.range(*panels, name="operand_panels"):
+        source, target = (
+            rows._replace(address=rows.address + panel * (4 * format.columns))
+            for rows in (operands, scaled)
+        )
+        v, pairs = Vectors(asm, F32, format.width), target.after(1)
+        scaling.scale_columns(
+            v, source, count, format.vectors, pairs, target.address, scaling.LEFT_NORM
+        )
+
+
+def accumulate_scaled(
+    asm: Assembler,
+    format: Format,
+    matrix: Matrix,
+    sums: Int,
+    scaled: Rows,
+    divisors: Rows,
+    deltas: Rows,
+    count: Int,
+    panels: Share,
+    stage: Int,
+) -> None:
+    """As `accumulate`, after `scale_operands`. The stage needs one row more."""
+    v, depth = Vectors(asm, F32, format.width), matrix.depth - 1
+    pairs = Rows(stage, matrix.group_bytes).after(1)
+    for panel in asm.range(*panels, name="gradient_panels"):
+        for columns in matrix.panel_columns(asm, panel):
+            offsets = range(0, 4 * columns, format.width)
+            out = Rows(sums + panel * matrix.panel_bytes, matrix.group_bytes)
+            biases = [v.zeros() for _ in offsets]
+            scaling.scale_columns(
+                v,
+                deltas._replace(address=deltas.address + panel * (4 * format.columns)),
+                count,
+                len(offsets),
+                pairs,
+                stage,
+                scaling.RIGHT_NORM,
+                factors=divisors,
+                totals=biases,
+            )
+            for offset, total in zip(offsets, biases, strict=True):
+                place = out.address.at(depth * out.stride + offset)
+                v.store(place, total + v.load(place))
+            right = Operand(pairs.address, offsets, pairs.stride)
+            for row, height in row_tiles(asm, depth, format.rows):
+                asm.comment(f"weight gradients, {height} rows x {columns} columns")
+                tile, steps = Tile.over(asm, format, height, columns), scaled.address + row * 4
+                left = Operand(steps + scaled.stride, range(0, 4 * height, 4), scaled.stride)
+                place_of = _fetched(asm, out.after(row), height, format)
+                tile.accumulate(left, right, (count + 1) // 2, unroll=1)
+                tile.unscale(
+                    [steps.at(offset) for offset in left.offsets],
+                    [stage.at(offset) for offset in offsets],
+                    lambda v, row, vector, place_of=place_of: v.load(place_of(row, vector)),  # type: ignore[misc]
+                    place_of,
+                )
+
+
+def _fetched(
+    asm: Assembler, sums: Rows, height: int, format: Format
+) -> Callable[[int, int], Memory]:
+    """Prefetch a tile's partial sums, and give the place of each row and vector."""
+    for offset in range(0, height * sums.stride, CACHE_LINE):
+        asm.PREFETCHT0(sums.address.at(offset))
+    return lambda row, vector: sums.address.at(row * sums.stride + vector * format.width)
 
 
 def accumulate(
@@ -60,15 +145,13 @@ def accumulate(
                 tile = Tile.over(asm, format, height, columns)
                 offsets = range(0, len(tile.sums[0]) * format.width, format.width)
                 left = Operand(operands.address + row * 4, range(0, 4 * height, 4), operands.stride)
-                first = out.row(row).address
-                for offset in range(0, height * out.stride, 64):
-                    asm.PREFETCHT0(first.at(offset))
+                place_of = _fetched(asm, out.after(row), height, format)
                 tile.accumulate(
                     left, Operand(right.address, offsets, right.stride), count, unroll=1
                 )
                 for index, totals in enumerate(tile.sums):
-                    for offset, total in zip(offsets, totals, strict=True):
-                        place = first.at(index * out.stride + offset)
+                    for vector, total in enumerate(totals):
+                        place = place_of(index, vector)
                         total.v.store(place, total + total.v.load(place))
 
 

@@ -16,7 +16,7 @@ from jitgen.dtypes import F32
 from jitgen.expr.graph import Node
 from jitgen.expr.lower import Binding, Lowering
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import weight_gradient
+from jitgen.kernels.gemm import scaling, weight_gradient
 from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming, round_up, row_stride
 from jitgen.kernels.rnn import batch
@@ -28,6 +28,7 @@ from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors
 
 _ONE = 0x3F800000  # in float32
+_SPARE_SLOTS = 1  # in each buffer, for a row of steps
 
 
 class BackwardConfig(NamedTuple):
@@ -81,21 +82,33 @@ def carry_offsets(cell: CellConfig) -> tuple[dict[str, int], int]:
 
 def sums_offsets(cell: CellConfig, isa: Isa) -> list[int]:
     """Where each product's partial weight gradients start, and then where they all end."""
-    return [0, *accumulate(product.gradient_sums(isa).nbytes for product in cell.products)]
+    return [0, *accumulate(cell.gradient_sums(product, isa).nbytes for product in cell.products)]
 
 
 def chunk_strides(cell: CellConfig, isa: Isa) -> dict[str, int]:
     """Each buffer's bytes for one slot of a chunk, in the order that they follow the board."""
     strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
     strides["deltas"] = cell.deltas(isa).stride
+    for product in cell.products:
+        if (matrix := cell.transposed_matrix(product, isa)).format.is_scaled:
+            strides[_scaled_deltas(cell, product, isa)] = matrix.left_stride
+        if (format := cell.gradient_format(product, isa)).is_scaled:
+            strides[f"scaled {product.name}"] = weight_gradient.scaled_stride(product.depth, format)
     strides["dx"] = cell.transposed_matrix(cell.products[0], isa).sums_stride
-    return strides | {"stage": cell.products[0].gradient_sums(isa).group_bytes}
+    return strides | {"stage": max(cell.gradient_sums(p, isa).group_bytes for p in cell.products)}
+
+
+def _scaled_deltas(cell: CellConfig, product: Product, isa: Isa) -> str:
+    """The name of their buffer, which products with the same deltas share."""
+    return f"{product.columns} scaled deltas from {cell.deltas(isa).offsets[product.name]}"
 
 
 def scratch_bytes(cell: CellConfig, isa: Isa, chunk_slots: int, members: int) -> int:
     strides = chunk_strides(cell, isa)
     slot_bytes = sum(strides.values()) + (members - 1) * strides["stage"]  # each has a stage
-    return round_up(members * BOARD_BYTES_PER_MEMBER + chunk_slots * slot_bytes, 64)
+    return round_up(
+        members * BOARD_BYTES_PER_MEMBER + (chunk_slots + _SPARE_SLOTS) * slot_bytes, 64
+    )
 
 
 def generate(config: BackwardConfig, isa: Isa) -> Kernel:
@@ -119,7 +132,7 @@ class _Backward:
         free = asm.args.members * BOARD_BYTES_PER_MEMBER + asm.args["scratch"]
         for name, stride in chunk_strides(self.cell, asm.isa).items():
             self.chunk[name] = Rows(free, stride, self.format.left if name == "deltas" else F32)
-            free = self.chunk[name].row(asm.args.chunk_slots).address
+            free = self.chunk[name].row(asm.args.chunk_slots + _SPARE_SLOTS).address
 
     def emit(self) -> None:
         asm = self.asm
@@ -154,9 +167,11 @@ class _Backward:
                     if index == 0:
                         self._copy_operands(row, slot + rank)
                     self._apply(phase, row, first=index == 0)
+                    if phase.product:
+                        self._scale_deltas(products[phase.product], slot + rank)
             if phase.product:
                 product = products[phase.product]
-                self._carry_back(product, self._deltas(product).after(slot), active, step)
+                self._carry_back(product, self._left(product).after(slot), active, step)
 
     def _records(self, step: Int) -> Rows:
         return Rows(self.asm.args.records, self.record.stride).after(self.batch.first_slot(step))
@@ -164,13 +179,27 @@ class _Backward:
     def _deltas(self, product: Product) -> Rows:
         return self.chunk["deltas"].skip(self.deltas.offsets[product.name])
 
+    def _left(self, product: Product) -> Rows:
+        """The deltas, as the transposed product reads them."""
+        if self.cell.transposed_matrix(product, self.asm.isa).format.is_scaled:
+            return self.chunk[_scaled_deltas(self.cell, product, self.asm.isa)]
+        return self._deltas(product)
+
+    def _scale_deltas(self, product: Product, slot: Int) -> None:
+        if (matrix := self.cell.transposed_matrix(product, self.asm.isa)).format.is_scaled:
+            source, left = self._deltas(product).row(slot), self._left(product).row(slot)
+            scaling.scale_row(self.asm, matrix, source, left.address)
+
     def _copy_operands(self, row: "_Row", slot: Int) -> None:
         for product in self.cell.products:
             kept = row.record.skip(self.record.offsets[product.name])
             copy = self.chunk[product.name].row(slot)
-            for span in spans(self.v, product.depth, interleave=2):
-                span.store(copy, batch.rounded_operand(span.load(kept), self.format))
-            self.asm.MOV(copy.address.at(product.depth, 4).sized(4), _ONE)
+            if self.cell.gradient_format(product, self.asm.isa).is_scaled:
+                scaling.normalise_row(self.v, kept, copy, product.depth)
+            else:
+                for span in spans(self.v, product.depth, interleave=2):
+                    span.store(copy, batch.rounded_operand(span.load(kept), self.format))
+                self.asm.MOV(copy.address.at(product.depth, 4).sized(4), _ONE)
             deltas = row.deltas.skip(self.deltas.offsets[product.name])
             batch.end_operand(self.asm, deltas, product.columns, self.format)
 
@@ -251,14 +280,22 @@ class _Backward:
         asm = self.asm
         for product, offset in zip(self.cell.products, sums_offsets(self.cell, asm.isa)):
             asm.comment(f"the {product.name} product's weight gradients")
-            matrix = product.gradient_sums(asm.isa)
+            format = self.cell.gradient_format(product, asm.isa)
+            matrix, operands = self.cell.gradient_sums(product, asm.isa), self.chunk[product.name]
+            if scaled := self.chunk.get(f"scaled {product.name}"):
+                for panels in self.team.split(-(-product.depth // format.columns)):
+                    weight_gradient.scale_operands(asm, format, operands, slots, panels, scaled)
             for panels in self.team.split(matrix.panels):
-                stage = self.chunk["stage"].row(asm.args.member * asm.args["chunk_slots"]).address
-                operands, deltas = self.chunk[product.name], self._deltas(product)
-                sums = asm.args.sums + offset
-                weight_gradient.accumulate(
-                    asm, matrix, sums, operands, deltas, slots, panels, stage
-                )
+                own = (asm.args.chunk_slots + _SPARE_SLOTS) * asm.args["member"]
+                stage, sums = self.chunk["stage"].row(own).address, asm.args.sums + offset
+                terms = self._deltas(product), slots, panels, stage
+                if scaled:
+                    divisors = operands.skip(product.depth)
+                    weight_gradient.accumulate_scaled(
+                        asm, format, matrix, sums, scaled, divisors, *terms
+                    )
+                else:
+                    weight_gradient.accumulate(asm, matrix, sums, operands, *terms)
 
     def _input_gradient(self, first_step: Int, stop_step: Int, active: Int, slots: Int) -> None:
         asm, product, sums = self.asm, self.cell.products[0], self.chunk["dx"]
@@ -266,7 +303,12 @@ class _Backward:
         matrix = self.cell.transposed_matrix(product, asm.isa)
         for start, stop in self.team.split(slots):
             first = asm.integer(start)
-            deltas, out = self._deltas(product).after(first), sums.after(first)
+            if matrix.format.is_scaled and not any(
+                self._left(product) is self._left(other) for other in self.cell.products[1:]
+            ):
+                for slot in asm.range(first, stop, name="scale_deltas"):
+                    self._scale_deltas(product, slot)
+            deltas, out = self._left(product).after(first), sums.after(first)
             Multiplication(matrix, deltas, asm.args.input_weights, out).emit(asm, stop - first)
         for _ in self.team.split(1):
             asm.comment("put each row of it at its own time and place")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from jitgen.dtypes import F32, DType
+from jitgen.dtypes import F32, S16, DType
 from jitgen.isa import Isa
-from jitgen.kernels.gemm.formats import format_for
+from jitgen.kernels.gemm.formats import Format, format_for, int16_pays
 from jitgen.kernels.gemm.matrix import Matrix, round_up, row_stride
 from jitgen.kernels.gemm.weight_gradient import sums_matrix
 from jitgen.kernels.rnn.cell import PARAMETERS, Cell, gate_of
@@ -24,9 +24,6 @@ class Product(NamedTuple):
     columns: int
     depth: int
 
-    def gradient_sums(self, isa: Isa) -> Matrix:
-        return sums_matrix(self.depth, self.columns, isa)
-
 
 class Fields(NamedTuple):
     """The parts of one row of a workspace."""
@@ -41,6 +38,7 @@ class CellConfig(NamedTuple):
     units: int
     projection: int = 0  # the width of h, if the graph projects it
     weights: DType = F32
+    precision: str = "highest"  # "high" lets float32 products be scaled to int16
 
     @property
     def name(self) -> str:
@@ -90,10 +88,25 @@ class CellConfig(NamedTuple):
         return sum(product.columns * product.depth for product in self.products)
 
     def matrix(self, product: Product, isa: Isa) -> Matrix:
-        return Matrix(format_for(self.weights, isa), product.depth, product.columns)
+        return self._matrix(product.depth, product.columns, isa)
 
     def transposed_matrix(self, product: Product, isa: Isa) -> Matrix:
-        return Matrix(format_for(self.weights, isa), product.columns, product.depth)
+        return self._matrix(product.columns, product.depth, isa)
+
+    def _matrix(self, depth: int, columns: int, isa: Isa) -> Matrix:
+        scaled = self._may_scale and int16_pays(depth, columns, isa)
+        return Matrix(format_for(S16 if scaled else self.weights, isa), depth, columns)
+
+    def gradient_format(self, product: Product, isa: Isa) -> Format:
+        pays = int16_pays(product.depth, product.columns, isa, weights_are_packed=False)
+        return format_for(S16 if self._may_scale and pays else F32, isa)
+
+    def gradient_sums(self, product: Product, isa: Isa) -> Matrix:
+        return sums_matrix(product.depth, product.columns, self.gradient_format(product, isa))
+
+    @property
+    def _may_scale(self) -> bool:
+        return self.precision == "high" and self.weights == F32
 
     @lru_cache(maxsize=256)  # noqa: B019
     def record(self) -> Fields:

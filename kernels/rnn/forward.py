@@ -19,8 +19,9 @@ from jitgen.expr.graph import Node
 from jitgen.expr.lower import LONG_CHAIN, Binding, Lowering
 from jitgen.expr.ops import OPS
 from jitgen.isa import Isa
+from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.matrix import Multiplication, Rows, Upcoming
+from jitgen.kernels.gemm.matrix import Matrix, Multiplication, Rows, Upcoming, row_stride
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.cell import ATTENTION, H, diagonal, state
 from jitgen.kernels.rnn.config import CellConfig, Product
@@ -91,7 +92,12 @@ class ForwardArguments(NamedTuple):
 def slot_bytes(cell: CellConfig, isa: Isa) -> int:
     """After the team's board, scratch has each product's operands and results for a chunk."""
     matrices = [cell.matrix(product, isa) for product in cell.products]
-    return sum(matrix.left_stride + matrix.sums_stride for matrix in matrices)
+    return sum(_unscaled_stride(m) + m.left_stride + m.sums_stride for m in matrices)
+
+
+def _unscaled_stride(matrix: Matrix) -> int:
+    """A scaled operand is written as floats first, since its steps depend on the whole row."""
+    return row_stride(4 * matrix.depth) if matrix.format.is_scaled else 0
 
 
 def generate(config: ForwardConfig, isa: Isa) -> Kernel:
@@ -111,12 +117,17 @@ class _Forward:
         self.products = {product.name: product for product in self.cell.products}
         self.team = Team(asm, asm.args.scratch if config.team else None)
         self.operands: dict[str, Rows] = {}
+        self.scaled: dict[str, Rows] = {}
         self.sums: dict[str, Rows] = {}
         free = asm.args.members * BOARD_BYTES_PER_MEMBER + asm.args["scratch"]
         for product in self.cell.products:
             matrix = self.cell.matrix(product, asm.isa)
             count = asm.args.chunk_slots if product.name == "input" else asm.args.rows
-            self.operands[product.name] = left = Rows(free, matrix.left_stride, self.format.left)
+            left = Rows(free, _unscaled_stride(matrix) or matrix.left_stride, self.format.left)
+            self.operands[product.name] = left
+            if matrix.format.is_scaled:
+                left = Rows(left.row(count).address, matrix.left_stride, matrix.format.left)
+                self.scaled[product.name] = left
             self.sums[product.name] = sums = Rows(left.row(count).address, matrix.sums_stride)
             free = sums.row(count).address
 
@@ -166,23 +177,32 @@ class _Forward:
             for product in self.cell.products[1:]:
                 left = self.operands[product.name].row(rank)
                 batch.end_operand(self.asm, left, product.depth, self.format)
+            self._scale("hidden", rank)
 
     def _gather_inputs(self, start: Int, stop: Int, active: Int) -> None:
         asm, source = self.asm, self.config.source
         asm.comment("the chunk's inputs, in consecutive rows")
-        running, left = active.copy(), self.operands["input"].row(0)
+        running, slot = active.copy(), asm.integer(0)
         for step in asm.range(start, stop, name="gather_steps"):
             self.batch.shrink(running, step)
             for rank in asm.range(0, running, name="gather_rows"):
                 place = self.batch.place(rank, step)
-                x = place.array("x", source)
+                x, left = place.array("x", source), self.operands["input"].row(slot)
                 upcoming = place.ahead("x", x, _PREFETCH_STEPS)
                 for span in spans(self.v, self.cell.inputs, interleave=2):
                     span.prefetch(upcoming)
                     value = span.load(x)
                     self._store_operand(span, "input", left, value, quantised=not source.is_float)
                 batch.end_operand(asm, left, self.cell.inputs, self.format)
-                left.address.__iadd__(self.operands["input"].stride)
+                self._scale("input", slot)
+                slot += 1
+
+    def _scale(self, name: str, row: Int) -> None:
+        """Follow the writing of a row of a product's operand, if the product is a scaled one."""
+        if name in self.scaled:
+            matrix = self.cell.matrix(self.products[name], self.asm.isa)
+            source, left = self.operands[name].row(row), self.scaled[name].row(row)
+            scaling.scale_row(self.asm, matrix, source, left.address)
 
     def _multiply(self, product: Product, rows: Int, step: Int) -> None:
         asm, config, matrix = self.asm, self.config, self.cell.matrix(product, self.asm.isa)
@@ -197,7 +217,7 @@ class _Forward:
                 records = Upcoming(*self._records(step)[:2])
             multiplication = Multiplication(
                 matrix,
-                self.operands[product.name],
+                (self.operands | self.scaled)[product.name],
                 weights,
                 self.sums[product.name],
                 bias,
@@ -222,6 +242,10 @@ class _Forward:
                 width = self.cell.result_width(phase.product)
                 for span in spans(self.v, width, interleave=interleave):
                     self._emit_phase(phase, span, row, recorded)
+            written = [*phase.operands, *["hidden"] * (0 in phase.states)]
+            for name in filter(self.scaled.__contains__, written):
+                for rank in self.asm.range(*share, name="scale_rows"):
+                    self._scale(name, rank)
 
     def _emit_phase(
         self, phase: ForwardPhase, span: Span, row: "_Row", recorded: dict[Node, Array]

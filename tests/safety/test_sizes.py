@@ -100,7 +100,9 @@ def test_the_widest_cells_fit_their_displacements(level, weights):
     isa = isa_named(level)
     assert forward.generate(forward.ForwardConfig(cell, training=True, team=True), isa).program.code
     assert backward.generate(backward.BackwardConfig(cell, team=True), isa).program.code
-    assert weight_gradient.generate_total(cell.products[0].gradient_sums(isa), isa).program.code
+    assert weight_gradient.generate_total(
+        cell.gradient_sums(cell.products[0], isa), isa
+    ).program.code
 
 
 def huge(*shape, dtype=np.float32):

@@ -75,7 +75,7 @@ def _plan(
         cell.record().stride,
         [
             (cache.load(weight_gradient.generate_total, sums, target), sums.panels)
-            for sums in (product.gradient_sums(target.isa) for product in cell.products)
+            for sums in (cell.gradient_sums(product, target.isa) for product in cell.products)
         ],
     )
 

@@ -45,6 +45,7 @@ class _Layer:
         clip: float | None = None,
         rng: np.random.Generator | int | None = None,
         dtype: DTypeLike = "float32",
+        precision: str = "highest",
         **cell_options: Any,
     ) -> None:
         if unknown := cell_options.keys() - self._OWN_OPTIONS.keys():
@@ -64,6 +65,7 @@ class _Layer:
             mix_directions=mix_directions,
             clip=clip,
             dtype=dtype,
+            precision=precision,
             **cell_options,
         )
         self._start(spec, rng)
@@ -201,6 +203,7 @@ class _Layer:
             "mix_directions": spec.mix_directions,
             "clip": own["clip"],
             "dtype": cell.weights.numpy_name,
+            "precision": cell.precision,
         } | {name: own[name] for name in self._OWN_OPTIONS}
 
     def __getattr__(self, name: str) -> Any:

@@ -33,6 +33,7 @@ class Recurrent(_Layer):
         clip: float | None = None,
         rng: np.random.Generator | int | None = None,
         dtype: DTypeLike = "float32",
+        precision: str = "highest",
     ) -> None:
         spec = self._make_spec(
             cell=cell,
@@ -47,6 +48,7 @@ class Recurrent(_Layer):
             mix_directions=mix_directions,
             clip=clip,
             dtype=dtype,
+            precision=precision,
         )
         self._start(spec, rng)
 

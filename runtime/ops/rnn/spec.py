@@ -96,6 +96,7 @@ def make_spec(
     mix_directions: bool = True,
     clip: float | None = None,
     dtype: object = "float32",
+    precision: str = "highest",
     nonlinearity: str = "tanh",
     negative_slope: float = 0.0,
     proj_size: int = 0,
@@ -128,6 +129,7 @@ def make_spec(
         integer("hidden_size", hidden_size, 1, MAX_WIDTH),
         options["proj_size"],
         type_named("dtype", dtype, (F32, BF16, F16, S8)),
+        _choice("precision", precision, ("highest", "high")),
     )
     return Spec(
         cell,

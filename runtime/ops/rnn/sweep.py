@@ -72,7 +72,7 @@ def run_stack(steps: Steps, weights: Weights, order: RowOrder, operands: Operand
     tables = steps.keep(weights.tables(target, packed))
     configs = [
         ForwardConfig(
-            spec.cell_of(layer),
+            spec.cell_of(layer)._replace(precision=spec.cell.precision if packed else "highest"),
             source=F32 if layer else operands.source,
             target=operands.target if layer == spec.layers - 1 else F32,
             activations=spec.activations,

@@ -136,8 +136,17 @@ def _pack(matrix: Matrix, source: Array, target: Target, columns_first: bool) ->
         packing.generate, packing.PackConfig(matrix.format, columns_first), target
     )
     packed = arrays.aligned_empty(matrix.nbytes, np.uint8)
-    common = address(source), address(packed), matrix.depth, matrix.columns, matrix.panel_bytes
     parts = tuning.threads_worth(2 * matrix.nbytes, threads.usable())
     bounds = [matrix.panels * part // parts for part in range(parts + 1)]
-    threads.run(function, [function.pack(*common, *bounds[i : i + 2]) for i in range(parts)])
+    for block, start, offset, _ in map(matrix.block, range(matrix.block_count)):
+        stage_bytes = packing.stage_bytes(block)
+        stages = arrays.aligned_empty(parts * stage_bytes, np.uint8) if stage_bytes else None
+        row_bytes = source.shape[1] * source.itemsize
+        first = address(source) + start * (source.itemsize if columns_first else row_bytes)
+        common = first, row_bytes, address(packed) + offset, *block[1:], block.panel_bytes
+        tasks = [
+            function.pack(*common, *bounds[i : i + 2], _address(stages) + i * stage_bytes)
+            for i in range(parts)
+        ]
+        threads.run(function, tasks)
     return packed

@@ -52,7 +52,7 @@ def test_cell_against_guard_pages(isa, case, monkeypatch):
         check(problem, lambda array, side=side: guarded(array, side))
 
 
-def random_problem(seed, sizes, dtype="float32"):
+def random_problem(seed, sizes, **options):
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -66,7 +66,7 @@ def random_problem(seed, sizes, dtype="float32"):
     )
     grid = pick({}, {"reverse": True}, BOTH, BOTH | {"merge": "sum"})
     grid |= {"mix_directions": pick(True, False), "bias": pick(True, True, False)}
-    layer = kind(pick(*sizes), pick(*sizes), pick(1, 1, 2), rng=rng, dtype=dtype, **own, **grid)
+    layer = kind(pick(*sizes), pick(*sizes), pick(1, 1, 2), rng=rng, **options, **own, **grid)
     return Problem(layer, pick(2, 3, 9), pick(1, 2, 3, 8, 29), ragged=pick(False, True), seed=seed)
 
 

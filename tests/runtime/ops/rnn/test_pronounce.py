@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+import jitgen
 from examples import models, pronounce
 from tests.processes import ROOT
+from tests.runtime.ops.rnn.oracle import Problem
+from tests.runtime.ops.rnn.test_high_precision import check
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +51,21 @@ def test_low_precision_keeps_the_phonemes(words, float32_phonemes, dtype, least)
     same = sum(a == b for a, b in zip(pronounce.Pronouncer(dtype)(words), float32_phonemes))
     print(f"{dtype}: {same} of {len(words)} words")
     assert same >= least
+
+
+def test_high_precision_keeps_the_phonemes(words, float32_phonemes):
+    found = pronounce.Pronouncer(precision="high")(words)
+    same = sum(a == b for a, b in zip(found, float32_phonemes))
+    print(f"high: {same} of {len(words)} words")
+    assert same >= 998
+
+
+def test_high_precision_on_pretrained_weights(isa, words):
+    pronouncer = pronounce.Pronouncer(precision="high")
+    letters, lengths = pronouncer._embed(words[: 32 if isa in jitgen.supported_isas() else 1])
+    problem = Problem(pronouncer.encoder, *letters.shape[:2])
+    problem.x, problem.hx, problem.options = letters, 0 * problem.hx, {"lengths": lengths}
+    check(problem)
 
 
 def test_command():
