@@ -7,21 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from jitgen.interop.onnx.activations import activations_of
 from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Unsupported
+from jitgen.runtime.ops.ort.cells import NodeCell
 from jitgen.runtime.ops.ort.custom_op import computed_type
 from jitgen.runtime.ops.ort.recurrent import plan_recurrent
 from jitgen.runtime.ops.ort.tensors import NodeTensors, running
 from jitgen.runtime.ops.rnn import core
-from jitgen.runtime.ops.rnn.spec import make_spec, suffix
+from jitgen.runtime.ops.rnn.spec import Spec, make_spec, suffix
 from jitgen.runtime.ops.rnn.weights import Weights
 
 _X, _W, _R, _B, _LENGTHS, _H, _C, _P = range(8)
 # Where ONNX keeps each of jitgen's gates: it orders a GRU's z, r, h and an LSTM's i, o, f, c.
 _GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}
 _PEEPHOLES = [0, 2, 1]
-_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
-_ATTRIBUTES = {"activations", "clip", "direction", "hidden_size", "layout", "output_sequence"}
-_OWN_ATTRIBUTE = {"RNN": "activation_alpha", "GRU": "linear_before_reset", "LSTM": "input_forget"}
+_ATTRIBUTES = {
+    "activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size",
+    "layout", "output_sequence",
+}  # fmt: skip
+_OWN_ATTRIBUTES = {"RNN": [], "GRU": ["linear_before_reset"], "LSTM": ["input_forget"]}
 _LEAST_PRODUCTS = 2**25  # for a call that must enter Python
 
 
@@ -53,8 +57,7 @@ class RecurrentOperator:
     only_on_jitgen = False
 
     def __init__(self, node: NodeInfo) -> None:
-        node.require(FLOATS, {*_ATTRIBUTES, _OWN_ATTRIBUTE[node.op_type]})
-        node.choice("input_forget", 0)
+        node.require(FLOATS, {*_ATTRIBUTES, *_OWN_ATTRIBUTES[node.op_type]})
         direction = node.choice("direction", "forward", "reverse", "bidirectional")
         clip = node.attributes.get("clip")
         if clip is not None and not clip > 0:
@@ -62,17 +65,20 @@ class RecurrentOperator:
         self._kind = node.op_type
         self._units = node.attributes.get("hidden_size")
         self._directions = 2 if direction == "bidirectional" else 1
+        self._reverse = direction == "reverse"
+        coupled = bool(node.choice("input_forget", 0, 1))
+        linear_before_reset = bool(node.attributes.get("linear_before_reset", 0))
+        self._cells = [
+            NodeCell(node.op_type, activations, coupled, linear_before_reset)
+            for activations in dict.fromkeys(activations_of(node, self._directions))
+        ]
         self._batch_first = bool(node.choice("layout", 0, 1))
         self._options: dict[str, Any] = {
             "batch_first": self._batch_first,
-            "bidirectional": direction == "bidirectional",
-            "reverse": direction == "reverse",
             "clip": None if clip == np.inf else clip,
-            "linear_before_reset": bool(node.attributes.get("linear_before_reset", 0)),
-            **_activation_options(node, self._directions),
         }
         self._constant = node.constant(_W, _R, _B, _P)
-        self._weights: Weights | None = None
+        self._layers: list[Weights] = []
         # With layout=1, two directions' states are not in the kernels' order.
         self._launches = (
             self._constant
@@ -86,9 +92,9 @@ class RecurrentOperator:
     def _check_sizes(self, node: NodeInfo) -> None:
         widths = node.input(_W).size(2), node.input(_X).size(2), 1
         units = self._units, node.input(_R).size(2), 1
-        known = (next(size for size in sizes if size is not None) for sizes in (widths, units))
+        width, count = (next(n for n in sizes if n is not None) for sizes in (widths, units))
         try:
-            make_spec(self._kind.lower(), *known, **self._options)
+            self._specs(width, count)
         except (TypeError, ValueError) as error:
             raise Unsupported(error) from None
 
@@ -99,19 +105,16 @@ class RecurrentOperator:
 
     def __call__(self, tensors: NodeTensors) -> None:
         x, lengths, h, c = map(tensors.input, (_X, _LENGTHS, _H, _C))
-        weights = self._weights or self._prepare(tensors)
+        layers = self._layers or self._prepare(tensors)
         if x.ndim != 3:
             raise ValueError(f"X must have three axes; got shape {x.shape}")
+        count = layers[0].spec.cell.states
         if self._launches:
-            positions = (_X, _H, _C)[: 1 + weights.spec.cell.states]
-            tensors.launch(partial(plan_recurrent, weights), positions)
+            tensors.launch(partial(plan_recurrent, layers), (_X, _H, _C)[: 1 + count])
             return
         if self._batch_first:
             h, c = (None if state is None else state.swapaxes(0, 1) for state in (h, c))
-        hx = (h, c) if self._kind == "LSTM" else h
-        y, final = core.forward(weights, x, hx, lengths)
-
-        states = final if self._kind == "LSTM" else (final,)
+        y, *states = _forward(layers, x, [h, c][:count], lengths)
         if not y.size or (lengths is not None and not lengths.all()):
             for state in states:  # of an empty sequence: as in ONNX Runtime; the standard is silent
                 state[:, lengths == 0 if y.size else slice(None)] = 0
@@ -124,7 +127,7 @@ class RecurrentOperator:
             if (output := tensors.output(position, values.shape)) is not None:
                 output[...] = values
 
-    def _prepare(self, tensors: NodeTensors) -> Weights:
+    def _prepare(self, tensors: NodeTensors) -> list[Weights]:
         w, r, bias, peephole = map(tensors.input, (_W, _R, _B, _P))
         if w.ndim != 3 or r.ndim != 3:
             raise ValueError(f"W and R must have three axes; got shapes {w.shape} and {r.shape}")
@@ -138,49 +141,60 @@ class RecurrentOperator:
         ):
             if array is not None and array.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}; got {array.shape}")
-        spec = make_spec(
-            self._kind.lower(),
-            w.shape[2],
-            units,
-            bias=bias is not None,
-            peephole=peephole is not None,
-            dtype=w.dtype,
-            **self._options,
-        )
-        places: dict[str, _Place] = {}
-        for direction in range(self._directions):
-            own = {
-                "weight_ih": _Place(_W, direction, gates),
-                "weight_hh": _Place(_R, direction, gates),
-            }
-            if bias is not None:
-                own["bias_ih"] = _Place(_B, np.s_[direction, :rows], gates)
-                own["bias_hh"] = _Place(_B, np.s_[direction, rows:], gates)
-            if peephole is not None:
-                own["weight_ch"] = _Place(_P, direction, _PEEPHOLES)
-            places |= {name + suffix(0, direction): place for name, place in own.items()}
-        weights = Weights(spec, _NodeParameters(places), reused=self._constant)
+        layers = []
+        specs = self._specs(w.shape[2], units, bias is not None, peephole is not None, w.dtype)
+        for first, spec in enumerate(specs):
+            places: dict[str, _Place] = {}
+            for direction in range(first, first + spec.directions):
+                own = {
+                    "weight_ih": _Place(_W, direction, gates),
+                    "weight_hh": _Place(_R, direction, gates),
+                }
+                if bias is not None:
+                    own["bias_ih"] = _Place(_B, np.s_[direction, :rows], gates)
+                    own["bias_hh"] = _Place(_B, np.s_[direction, rows:], gates)
+                if peephole is not None:
+                    own["weight_ch"] = _Place(_P, direction, _PEEPHOLES)
+                places |= {name + suffix(0, direction - first): own[name] for name in own}
+            layers.append(Weights(spec, _NodeParameters(places), reused=self._constant))
         if self._constant:
-            self._weights = weights
-        return weights
+            self._layers = layers
+        return layers
+
+    def _specs(
+        self,
+        inputs: int,
+        units: int,
+        bias: bool = False,
+        peephole: bool = False,
+        dtype: object = "float32",
+    ) -> list[Spec]:
+        """One layer, or one for each direction if their activations differ."""
+        return [
+            make_spec(
+                partial(cell.graph, peephole),
+                inputs,
+                units,
+                bias=bias,
+                bidirectional=len(self._cells) < self._directions,
+                reverse=self._reverse or direction == 1,
+                dtype=dtype,
+                **self._options,
+            )
+            for direction, cell in enumerate(self._cells)
+        ]
 
 
-def _activation_options(node: NodeInfo, directions: int) -> dict[str, Any]:
-    given = node.attributes.get("activations", [])
-    names = [name.lower() for name in given]
-    alphas = node.attributes.get("activation_alpha", [])
-    if node.op_type != "RNN":
-        if names not in ([], _ACTIVATIONS[node.op_type] * directions):
-            raise Unsupported(f"activations={given}")
-        return {}
-    name = names[0] if names else "tanh"
-    # The standard's default lists two even for one direction.
-    if names in ([], [name] * directions, [name] * 2):
-        if name in ("tanh", "relu", "sigmoid") and not alphas:
-            return {"nonlinearity": name}
-        if name == "leakyrelu" and len(alphas) == len(names) and len(set(alphas)) == 1:
-            return {"nonlinearity": "relu", "negative_slope": alphas[0]}
-    raise Unsupported(f"activations={given} with activation_alpha={alphas}")
+def _forward(
+    layers: list[Weights], x: Array, initial: list[Array | None], lengths: Array | None
+) -> list[Array]:
+    """The output, and then each final state."""
+    if len(layers) == 1:
+        y, final = core.forward(layers[0], x, initial if initial[1:] else initial[0], lengths)
+        return [y, *final] if initial[1:] else [y, final]
+    halves = [[None] * 2 if state is None else np.array_split(state, 2) for state in initial]
+    ys, *finals = zip(*[_forward([one], x, own, lengths) for one, *own in zip(layers, *halves)])
+    return [np.concatenate(ys, -1), *map(np.concatenate, finals)]
 
 
 def _products(node: NodeInfo) -> float:

@@ -2,24 +2,15 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from jitgen.dtypes import BOOL
-from jitgen.expr.graph import CONSTANT, VARIABLE
 from jitgen.interop.torch import dynamo
 from jitgen.interop.torch.stack import Stack, spec_of
-from jitgen.kernels.rnn.cell import Cell, is_product
-
-# A node in plain values, which Dynamo can follow: its operation, whether it is a truth value, its
-# arguments' positions and its attributes.
-Instruction = tuple[str, bool, tuple[int, ...], tuple[Any, ...]]
-# The nodes in order, and the positions of the next states.
-Program = tuple[tuple[Instruction, ...], tuple[int, ...]]
+from jitgen.runtime.ops.rnn.program import Program, as_program
 
 # Any other operation has the same name in `torch`.
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
@@ -48,22 +39,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 @dynamo.constant
 def program_of(kind: str, linear_before_reset: bool, convention: str) -> Program:
     stack = Stack(kind, 1, 1, linear_before_reset=linear_before_reset, convention=convention)
-    return _program(spec_of(stack, torch.float32).cell.graph)
-
-
-@lru_cache(maxsize=256)
-def _program(cell: Cell) -> Program:
-    positions = {node: position for position, node in enumerate(cell.nodes)}
-    instructions = [
-        (
-            f"{node.attributes[0]} product" if is_product(node) else node.op,
-            node.dtype == BOOL,
-            tuple(positions[arg] for arg in node.args),
-            node.attributes[1:] if is_product(node) else node.attributes,
-        )
-        for node in cell.nodes
-    ]
-    return tuple(instructions), tuple(positions[root] for root in cell.next_states)
+    return as_program(spec_of(stack, torch.float32).cell.graph)
 
 
 def step(
@@ -78,9 +54,9 @@ def step(
     values: list[Any] = []
     for op, is_truth, positions, attributes in instructions:
         args, dtype = [values[n] for n in positions], torch.bool if is_truth else h.dtype
-        if op == VARIABLE:
+        if op == "variable":
             value = variables.get(attributes[0])  # only a product reads x, and that is done
-        elif op == CONSTANT:
+        elif op == "constant":
             value = h.new_full((), attributes[0], dtype=dtype)
         elif op == "astype":
             value = args[0].to(dtype)

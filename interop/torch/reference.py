@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 
 from jitgen.interop.torch import equations, kinds
 from jitgen.interop.torch.stack import Operands, Stack
+from jitgen.runtime.ops.rnn.program import Program
 
 
 def forward(stack: Stack, operands: Operands) -> list[Tensor]:
@@ -74,7 +75,7 @@ def _from_equations(stack: Stack, operands: Operands) -> list[Tensor]:
 
 
 def _sweep(
-    stack: Stack, program: equations.Program, operands: Operands, sizes: list[int], direction: int
+    stack: Stack, program: Program, operands: Operands, sizes: list[int], direction: int
 ) -> list[Tensor]:
     """One layer in one direction, on sequences that hold `sizes[step]` rows of each step."""
     x, states, parameters, scores, _ = operands

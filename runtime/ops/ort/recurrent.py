@@ -1,5 +1,7 @@
 """The planner of a float32 RNN, GRU or LSTM node, which writes the node's outputs in place."""
 
+from collections.abc import Sequence
+
 from jitgen.dtypes import F32
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops.ort.node_launch import NewOutput
@@ -11,10 +13,11 @@ from jitgen.runtime.ops.rnn.weights import Weights
 
 
 def plan_recurrent(
-    weights: Weights, steps: Steps, output: NewOutput, x: View, *initial: View | None
+    layers: Sequence[Weights], steps: Steps, output: NewOutput, x: View, *initial: View | None
 ) -> None:
-    """With `layout=1` there is one direction."""
-    spec, layout = weights.spec, inputs.layout_of(weights.spec, x)
+    """There is one layer, or one for each direction. With `layout=1` there is one direction."""
+    spec = layers[0].spec._replace(bidirectional=True) if len(layers) > 1 else layers[0].spec
+    layout = inputs.layout_of(spec, x)
     length, rows, units = layout.steps, int(layout.rows), spec.cell.units
     if spec.batch_first:
         y_shape, state_shape = (rows, length, 1, units), (rows, 1, units)
@@ -44,5 +47,7 @@ def plan_recurrent(
     else:
         source = SequenceAt(x.address, *x.strides[:2])
         targets = SequenceAt(y.address, y.strides[0], y.strides[2]).halves(y.strides[1])
-    operands = Operands(source, F32, targets, F32, states)
-    sweep.run_stack(steps, weights, RowOrder(length, rows, None), operands)
+    for first, weights in enumerate(layers):
+        own_states = [start + first * rows * units * F32.size for start in states]
+        operands = Operands(source, F32, targets[first:], F32, own_states)
+        sweep.run_stack(steps, weights, RowOrder(length, rows, None), operands)

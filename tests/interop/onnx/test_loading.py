@@ -152,7 +152,7 @@ def test_a_truncated_model_gets_onnxruntimes_error(kept):
     ("op_type", "shapes", "attributes", "taken"),
     [
         ("LSTM", [(1, 2048, 512)] * 2, {"hidden_size": 512}, 12),
-        ("LSTM", [(1, 2048, 512)] * 2, {"hidden_size": 512, "input_forget": 1}, 0),
+        ("LSTM", [(1, 2048, 512)] * 2, {"hidden_size": 512, "input_forget": 2}, 0),
         ("ConvTranspose", [(512, 512, 8)], {"strides": [8]}, 12),
     ],
 )

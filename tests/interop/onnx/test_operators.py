@@ -79,15 +79,9 @@ def test_layout_puts_the_batch_first(kind, direction):
 @pytest.mark.parametrize(
     ("kind", "attributes", "reason"),
     [
-        ("LSTM", {"input_forget": 1}, "input_forget=1"),
-        ("LSTM", {"activations": ["Sigmoid", "Relu", "Tanh"]}, "activations"),
-        ("GRU", {"activations": ["HardSigmoid", "Tanh"]}, "activations"),
-        ("RNN", {"activations": ["Relu", "Tanh"], "direction": "bidirectional"}, "activations"),
-        (
-            "RNN",
-            {"activations": ["Affine"], "activation_alpha": [0.5], "activation_beta": [1.0]},
-            "activation_beta",
-        ),
+        ("LSTM", {"input_forget": 2}, "input_forget=2"),
+        ("GRU", {"activations": ["Sigmoid", "ThresholdedRelu"]}, "finite activation_alpha"),
+        ("RNN", {"activations": ["Affine"], "activation_alpha": [0.5]}, "finite activation_beta"),
     ],
 )
 def test_an_attribute_that_jitgen_lacks_keeps_the_node_on_onnxruntime(kind, attributes, reason):
