@@ -1,13 +1,14 @@
 """The GEMM's operand formats: how each type of weights is stored, loaded and multiplied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jitgen.dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from jitgen.isa import Isa
 from jitgen.simd.vectors import Vec
 
-MultiplyAdd = Callable[[Vec, Vec, Vec], None]  # adds a left operand times weights to the sums
+# Adds a left operand times some vectors of weights to as many sums.
+MultiplyAdd = Callable[[Sequence[Vec], Vec, Sequence[Vec]], None]
 
 # What int16 saves on so many columns pays for scaling a row, on so much depth for scaling its sums,
 # and on so many multiply-adds for finding its step.
@@ -15,15 +16,27 @@ _SCALING_COLUMNS, _SCALING_DEPTH, _STEP_MACS = 16, 12, 1500
 _UNCACHED_WEIGHT_BYTES = 2**20
 
 
+def _add_floats(sums: Sequence[Vec], factor: Vec, weights: Sequence[Vec]) -> None:
+    for total, vector in zip(sums, weights, strict=True):
+        total.add_product(factor, vector)
+
+
 def _instruction(mnemonic: str) -> MultiplyAdd:
-    return lambda total, factor, weights: total.v.asm.emit(mnemonic, total, factor, weights)
+    def multiply_add(sums: Sequence[Vec], factor: Vec, weights: Sequence[Vec]) -> None:
+        for total, vector in zip(sums, weights, strict=True):
+            total.v.asm.emit(mnemonic, total, total.v.value(factor), vector)
+
+    return multiply_add
 
 
-def _add_int16_pairs(total: Vec, factor: Vec, weights: Vec) -> None:
-    if total.v.isa.vnni:
-        total.v.asm.VPDPWSSD(total, factor, weights)
-    else:
-        total += total.v.op("PMADDWD", factor, weights)
+def _add_int16_pairs(sums: Sequence[Vec], factor: Vec, weights: Sequence[Vec]) -> None:
+    if factor.v.isa.vnni:
+        _instruction("VPDPWSSD")(sums, factor, weights)
+        return
+    # In this order fewer additions take a multiplier's pipe, which is 5% faster on Zen 3.
+    products = [t.v.op("PMADDWD", factor, vector) for t, vector in zip(sums, weights, strict=True)]
+    for total, product in zip(sums, products, strict=True):
+        total += product
 
 
 class OperandTypes(NamedTuple):
@@ -41,10 +54,10 @@ class OperandTypes(NamedTuple):
 # int8 is multiplied as 16-bit pairs.
 # fmt: off
 OPERAND_TYPES = (
-    OperandTypes(F32,  F32,  F32,  F32, 1, Vec.add_product),
-    OperandTypes(F16,  F32,  F32,  F32, 1, Vec.add_product),
+    OperandTypes(F32,  F32,  F32,  F32, 1, _add_floats),
+    OperandTypes(F16,  F32,  F32,  F32, 1, _add_floats),
     OperandTypes(BF16, BF16, BF16, F32, 2, _instruction("VDPBF16PS"), True, lambda isa: isa.bf16),
-    OperandTypes(BF16, BF16, F32,  F32, 2, Vec.add_product, True),
+    OperandTypes(BF16, BF16, F32,  F32, 2, _add_floats, True),
     OperandTypes(S16,  S16,  S16,  S32, 2, _add_int16_pairs, True),
     OperandTypes(S8,   S8,   U8,   S32, 4, _instruction("VPDPBUSD"), False, lambda isa: isa.vnni),
     OperandTypes(S8,   S16,  S16,  S32, 2, _add_int16_pairs, True),
@@ -112,8 +125,9 @@ def int16_pays(depth: int, columns: int, isa: Isa, *, weights_are_packed: bool =
 
     Without packed weights, both operands are scaled for each product.
     """
-    if not isa.vnni and (isa.avx512 or (isa.avx and not isa.avx2)):
-        # These multiply no more int16 values a cycle than floats, and gain only in reading them.
+    if isa.avx and not isa.avx2:  # whose integer vectors are half as wide
+        return False
+    if isa.avx512 and not isa.vnni:  # two instructions for an FMA's one: only reading gains
         return weights_are_packed and depth * columns * F32.size >= _UNCACHED_WEIGHT_BYTES
     overhead = _SCALING_COLUMNS * depth + _SCALING_DEPTH * columns + _STEP_MACS
     return overhead * (1 if weights_are_packed else 3) < depth * columns

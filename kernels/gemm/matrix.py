@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler
@@ -231,6 +232,9 @@ class Multiplication(NamedTuple):
         def start(v: Vectors, row: int, vector: int) -> Vec:
             return addend(v, row, vector) if format.sums.is_float else v.zeros()
 
+        if next_panel is not None:  # the results of wide weights outgrow the cache too
+            for row, offset in product(range(height), range(0, 4 * format.columns, CACHE_LINE)):
+                asm.PREFETCHT0(out.at(row * self.out.stride + 4 * format.columns + offset))
         tile = Tile.over(asm, format, height, columns, start)
         places = [divmod(vector, format.vectors) for vector in range(len(tile.sums[0]))]
         left = Operand(

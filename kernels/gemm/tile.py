@@ -111,9 +111,7 @@ class Tile:
         for part in parts:
             held = [self._part(self._load(v, column), part) for v, column in across]
             for totals, row in zip(self.sums, rows, strict=True):
-                factor = self.v.broadcast(row + 4 * part)
-                for total, weights in zip(totals, held, strict=True):
-                    self.add_product(total, factor, weights)
+                self.format.types.multiply_add(totals, self.v.broadcast(row + 4 * part), held)
 
     def unscale(
         self,
@@ -143,7 +141,7 @@ class Tile:
         return packed & self._high_half if part else (packed.view(S32) << 16).view(F32)
 
     def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
-        self.format.types.multiply_add(total, total.v.value(factor), weights)
+        self.format.types.multiply_add([total], factor, [weights])
 
 
 def row_tiles(asm: Assembler, rows: Integer, height: int) -> Iterator[tuple[Int, int]]:

@@ -16,7 +16,7 @@ from tests.runtime.ops.rnn.test_cells import random_problem
 HIGH = {"precision": "high", "rng": 1}
 LINEAR = {"nonlinearity": "relu", "negative_slope": 1.0, "bias": False}
 PRODUCT_BOUND, LAYER_BOUND = 1e-3, 3e-3
-DEPTH, COLUMNS = 1501, 179  # three blocks, with tails; large enough for int16 on every level
+DEPTH, COLUMNS = 1501, 179  # three blocks, with tails; large enough for int16 on AVX-512
 
 
 def linear_layer(weights):
@@ -50,7 +50,8 @@ def test_products_of_any_data(isa, monkeypatch):
     x[5:14] *= np.float32([0, 1, 1e-7, 1e-16, 1e-22, 1e-30, 1e14, 1e20, 1e34])[:, None]
     x[14, -1], x[15, 7], x[16, 700], x[17, 3:5] = np.nan, np.inf, -np.inf, (np.inf, -np.inf)
     y = linear_layer(weights)(guarded(x[None], "back"))[0][0]
-    assert assert_product(y[:14], x[:14], weights)[6] > 1e-3  # float32 would be closer
+    errors = assert_product(y[:14], x[:14], weights)
+    assert (errors[6] > 1e-3) == (isa != "avx")  # float32 is closer, and on AVX it is faster too
     assert np.isnan(y[[14, 17]]).all()
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(y[15:17], [np.inf * weights[:, 7], -np.inf * weights[:, 700]])
