@@ -95,13 +95,17 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="train for 30 steps, not 1,000")
     parser.add_argument("--plot", type=Path, default=Path("forecaster.png"), help="file to write")
+    parser.add_argument("--precision", choices=["highest", "high"], default="highest")
     options = parser.parse_args(arguments)
 
     torch.manual_seed(0)
     training, test = load_windows()
     batches = torch.randint(len(training.changes), (30 if options.quick else 1000, BATCH))
     stock = Forecaster()
-    models = {"PyTorch": stock, "jitgen": accelerate(copy.deepcopy(stock))}
+    models = {
+        "PyTorch": stock,
+        "jitgen": accelerate(copy.deepcopy(stock), precision=options.precision),
+    }
 
     runs = {}
     print(f"Predicting no change: test error {test.targets.square().mean().sqrt():.2f} ppm")

@@ -72,18 +72,18 @@ class RNNCell(_Cell, nn.RNNCell):
     """`torch.nn.RNNCell`, run by jitgen."""
 
     def _stack(self) -> Stack:
-        return Stack("rnn", *self._sizes(), False, 0, self.nonlinearity)
+        return Stack("rnn", *self._sizes(), False, 0, self.nonlinearity, precision=self._precision)
 
 
 class GRUCell(_Cell, nn.GRUCell):
     """`torch.nn.GRUCell`, run by jitgen."""
 
     def _stack(self) -> Stack:
-        return Stack("gru", *self._sizes())
+        return Stack("gru", *self._sizes(), precision=self._precision)
 
 
 class LSTMCell(_Cell, nn.LSTMCell):
     """`torch.nn.LSTMCell`, run by jitgen."""
 
     def _stack(self) -> Stack:
-        return Stack("lstm", *self._sizes())
+        return Stack("lstm", *self._sizes(), precision=self._precision)

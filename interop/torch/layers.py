@@ -175,21 +175,27 @@ class RNN(_Layer, nn.RNN):
     """`torch.nn.RNN`, run by jitgen."""
 
     def _stack(self) -> Stack:
-        return Stack("rnn", *self._sizes(), 0, "relu" if self.mode == "RNN_RELU" else "tanh")
+        return Stack(
+            "rnn",
+            *self._sizes(),
+            0,
+            "relu" if self.mode == "RNN_RELU" else "tanh",
+            precision=self._precision,
+        )
 
 
 class GRU(_Layer, nn.GRU):
     """`torch.nn.GRU`, run by jitgen."""
 
     def _stack(self) -> Stack:
-        return Stack("gru", *self._sizes())
+        return Stack("gru", *self._sizes(), precision=self._precision)
 
 
 class LSTM(_Layer, nn.LSTM):
     """`torch.nn.LSTM`, run by jitgen."""
 
     def _stack(self) -> Stack:
-        return Stack("lstm", *self._sizes(), self.proj_size)
+        return Stack("lstm", *self._sizes(), self.proj_size, precision=self._precision)
 
 
 class _WithoutStock(_Layer):
@@ -237,7 +243,15 @@ class AUGRU(_WithoutStock):
         return f"{super().extra_repr()}{form}, convention={self.convention!r}"
 
     def _stack(self) -> Stack:
-        return Stack("augru", *self._sizes(), 0, "tanh", self.linear_before_reset, self.convention)
+        return Stack(
+            "augru",
+            *self._sizes(),
+            0,
+            "tanh",
+            self.linear_before_reset,
+            self.convention,
+            precision=self._precision,
+        )
 
 
 class Recurrent(_WithoutStock):
@@ -285,4 +299,4 @@ class Recurrent(_WithoutStock):
         return f"{self.cell!r}, {super().extra_repr()}"
 
     def _stack(self) -> Stack:
-        return Stack(self._kind, *self._sizes())
+        return Stack(self._kind, *self._sizes(), precision=self._precision)

@@ -31,6 +31,7 @@ _OPTIONS = (
     "kind", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size",
     "nonlinearity", "linear_before_reset", "convention",
 )  # fmt: skip
+_HIGH = "high:"  # before the kind, since the schemas have no argument for the precision
 
 _DOUBLE_BACKWARD = Reason("jitgen has no double backward, which create_graph=True asks for")
 _BATCHED = Reason("jitgen has no batched gradients")
@@ -56,11 +57,15 @@ def run(stack: Stack, operands: Operands) -> list[Tensor]:
 
 
 def _options(stack: Stack) -> list[Any]:
-    return [getattr(stack, name) for name in _OPTIONS]
+    kind = _HIGH + stack.kind if stack.precision == "high" else stack.kind
+    return [kind, *[getattr(stack, name) for name in _OPTIONS[1:]]]
 
 
 def _stack_of(options: Sequence[Any]) -> Stack:
-    return Stack(**dict(zip(_OPTIONS, options, strict=True)))
+    stack = Stack(**dict(zip(_OPTIONS, options, strict=True)))
+    if stack.kind.startswith(_HIGH):
+        return stack._replace(kind=stack.kind.removeprefix(_HIGH), precision="high")
+    return stack
 
 
 def _keeps_workspace(operands: Operands, training: bool) -> bool:

@@ -19,6 +19,7 @@ Runner = Callable[[Stack, Operands], list[Tensor]]
 
 class RecurrentModule(KeepsWeights):
     input_size: int
+    _precision = "highest"  # `accelerate` sets it
 
     def _stack(self) -> Stack:
         raise NotImplementedError

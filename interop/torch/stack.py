@@ -36,6 +36,7 @@ class Stack(NamedTuple):
     nonlinearity: str = "tanh"
     linear_before_reset: bool = True
     convention: str = "onednn"
+    precision: str = "highest"
 
     @property
     def directions(self) -> int:

@@ -12,7 +12,8 @@ from torch.nn.utils import parametrize
 from jitgen.interop.torch import cells, conv, layers, tensors
 from jitgen.interop.torch.fallback import Accelerated
 from jitgen.interop.torch.packed import KeepsWeights, PackedWeights
-from jitgen.runtime.ops.rnn.spec import MAX_LAYERS, MAX_WIDTH
+from jitgen.interop.torch.recurrent import RecurrentModule
+from jitgen.runtime.ops.rnn.spec import MAX_LAYERS, MAX_WIDTH, checked_precision
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,15 +36,16 @@ _ONLY_IF_ASKED = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _originals = {accelerated: stock for stock, accelerated in _REPLACEMENTS.items()}
 
 
-def accelerate(model: Model, *, convolutions: bool = False) -> Model:
+def accelerate(model: Model, *, convolutions: bool = False, precision: str = "highest") -> Model:
     """Have jitgen run the recurrent and transposed convolution modules of `model`, and return it.
 
-    With `convolutions`, it runs `Conv1d`, `Conv2d` and `Conv3d` too.
+    With `convolutions`, it runs `Conv1d`, `Conv2d` and `Conv3d` too. `precision` is set on every
+    recurrent module that jitgen runs; "high" allows products with about three and a half digits.
 
     Each module stays the same object, with its parameters, hooks and attributes. One warning names
     the modules of these kinds that were left alone, and says why.
     """
-    left = []
+    precision, left = checked_precision(precision), []
     for name, module in _named_modules(model):
         stock = _stock_class(type(module))
         if stock is None or isinstance(module, Accelerated):
@@ -54,6 +56,9 @@ def accelerate(model: Model, *, convolutions: bool = False) -> Model:
             left.append(_line(name, module, reason))
         else:
             module.__class__ = _changed_class(module, _accelerated_class)
+    for module in model.modules():
+        if isinstance(module, RecurrentModule) and module._precision != precision:
+            module._precision = precision
     if left:
         warnings.warn(f"accelerate left these modules to PyTorch:{''.join(left)}", stacklevel=2)
     return model
@@ -70,7 +75,8 @@ def restore(model: Model) -> Model:
             continue
         if _unparametrized_class(module) in _originals:
             module._forget_weights()
-            vars(module).pop("_packed", None)
+            for own in "_packed", "_precision":
+                vars(module).pop(own, None)
             module.__class__ = _changed_class(module, _originals.__getitem__)
         else:
             left.append(_line(name, module, "it has no stock class"))

@@ -129,7 +129,7 @@ def make_spec(
         integer("hidden_size", hidden_size, 1, MAX_WIDTH),
         options["proj_size"],
         type_named("dtype", dtype, (F32, BF16, F16, S8)),
-        _choice("precision", precision, ("highest", "high")),
+        checked_precision(precision),
     )
     return Spec(
         cell,
@@ -152,6 +152,10 @@ def _built_in(kind: str, options: Mapping[str, Any]) -> Cell:
         return cells.lstm(options["proj_size"] > 0, options["peephole"], options["clip"])
     attention = options["convention"] if kind == "augru" else None
     return cells.gru(options["linear_before_reset"], attention, options["clip"])
+
+
+def checked_precision(precision: str) -> str:
+    return _choice("precision", precision, ("highest", "high"))
 
 
 def type_named(name: str, value: Any, allowed: Sequence[DType]) -> DType:
