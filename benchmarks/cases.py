@@ -20,6 +20,7 @@ CACHE_LINE = 64
 PARAMETERS = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
 # The largest error of a right result, relative to the largest entry of the float64 one.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
+HIGH_TOLERANCE = 3e-3
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
@@ -140,6 +141,7 @@ class Recurrent(Case):
     units: int
     dtype: str = "float32"
     task: Literal["inference", "gradients", "step"] = "inference"
+    precision: str = "highest"  # jitgen's
 
     def describe(self) -> str:
         return f"{self.cell} {self.input_size}>{self.units}, T={self.steps}, N={self.batch}"
@@ -190,7 +192,7 @@ class Recurrent(Case):
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCES[self.dtype]
+        return HIGH_TOLERANCE if self.precision == "high" else TOLERANCES[self.dtype]
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16", "int8"],
         help="rnn: the layers' type (default: float32)",
     )
+    add(
+        "--precision",
+        default="highest",
+        choices=["highest", "high"],
+        help="rnn and train: jitgen's; the peers stay in float32 (default: highest)",
+    )
     add("--rounds", type=_count, default=3, metavar="N", help="turns per library (default: 3)")
     add("--seconds", type=_duration, default=0.06, metavar="S", help="per turn (default: 0.06)")
     add("--inputs", type=Path, metavar="FILE.npz", help="model: inputs, by name")
@@ -122,6 +128,12 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError(f"only model and report take a file; got {args.files[0]}")
     if args.suite != "rnn" and args.dtype != "float32":
         raise ValueError(f"--dtype {args.dtype} is for the rnn suite; got {args.suite}")
+    if args.precision != "highest" and (
+        args.suite not in ("rnn", "train") or args.dtype != "float32"
+    ):
+        raise ValueError(
+            f"--precision is for rnn and train in float32; got {args.suite} in {args.dtype}"
+        )
     if args.suite != "model" and (args.inputs or args.dim):
         raise ValueError(f"--inputs and --dim are for the model suite; got {args.suite}")
     if args.suite == "report":
@@ -162,6 +174,7 @@ def _measure(args: argparse.Namespace) -> Report:
         rounds=args.rounds,
         seconds=args.seconds,
         dtype=args.dtype,
+        precision=args.precision,
         cap=isas[0] if args.isa and len(isas) == 1 else None,
     )
     with progress_line(sys.stderr) as progress:
@@ -223,7 +236,7 @@ def _cases(args: argparse.Namespace, notes: list[str]) -> list[Case]:
 
         cases = [model_case(args.files[0], args.inputs, dict(args.dim or ()))]
     else:
-        cases = cases_of(args.suite, args.dtype)
+        cases = cases_of(args.suite, args.dtype, args.precision)
     if args.case:
         cases = select(cases, args.case)
     steps = [case for case in cases if case.group == "torch-step"]

@@ -22,11 +22,14 @@ TITLES = {
 
 @dataclass(frozen=True)
 class Contender:
-    """A column: jitgen at one ISA, a peer, or jitgen's float32 beside a narrower type."""
+    """A column: jitgen at one ISA, a peer, or jitgen's float32 beside a narrower type.
+
+    A peer's bfloat16 stands beside `precision="high"`, and is in no ratio.
+    """
 
     label: str
     library: str
-    role: Literal["jitgen", "peer", "float32"]
+    role: Literal["jitgen", "peer", "float32", "bfloat16"]
     isa: str | None = None
 
 
@@ -96,6 +99,7 @@ class Report:
     fma_peaks: dict[str, float] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    precision: str = "highest"
 
     def labels(self, role: str) -> list[str]:
         return [contender.label for contender in self.contenders if contender.role == role]
@@ -108,6 +112,8 @@ class Report:
 
     def title(self, group: str) -> str:
         dtype = "" if self.dtype == "float32" else self.dtype
+        if self.precision != "highest":
+            dtype = f'precision="{self.precision}" against float32'
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         return ", ".join(filter(None, [TITLES.get(self.suite, self.suite), group, dtype, threads]))
 

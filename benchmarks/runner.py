@@ -17,6 +17,8 @@ from jitgen.benchmarks.results import Contender, Report, Row, Timing
 Progress = Callable[[float, str], None]
 Workers = Mapping[Contender, Worker]
 
+_WITH_BFLOAT16 = "torch", "onednn"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -30,18 +32,23 @@ class Plan:
     dtype: str = "float32"
     # The ISA level that peers are held to, if any.
     cap: str | None = None
+    precision: str = "highest"
 
     def contenders(self) -> list[Contender]:
-        beside = self.isas if self.dtype != "float32" else []
+        is_high = self.precision == "high"
+        beside = self.isas if self.dtype != "float32" or is_high else []
+        halved = [name for name in self.peers if is_high and name in _WITH_BFLOAT16]
         return [
             *(Contender(f"jitgen {isa}", "jitgen", "jitgen", isa) for isa in self.isas),
             *(Contender(f"float32 {isa}", "jitgen", "float32", isa) for isa in beside),
             *(Contender(LIBRARIES[name].title, name, "peer") for name in self.peers),
+            *(Contender(f"{LIBRARIES[name].title} bf16", name, "bfloat16") for name in halved),
         ]
 
 
 def run_plan(plan: Plan, progress: Progress) -> Report:
     report = Report(plan.suite, plan.dtype, plan.threads, _cpu_name(), plan.contenders())
+    report.precision = plan.precision
     with contextlib.ExitStack() as stack:
         progress(0, "loading the libraries")
         workers = _start_workers(plan, report, stack)
@@ -93,9 +100,8 @@ def _measure_case(
     reference = oracles.expected(case)
     for contender, worker in workers.items():
         yield 0, f"checking {contender.label}"
-        own_case = case
-        if contender.role == "float32" and isinstance(case, Recurrent):
-            own_case = replace(case, dtype="float32")
+        if (own_case := _case_for(contender, case)) is None:
+            continue
         with _recording_failure(row, contender):
             if timing := worker.ask("prepare", own_case, reference, plan.seconds):
                 timing.rated = not (case.call_bound and LIBRARIES[contender.library].native)
@@ -104,7 +110,7 @@ def _measure_case(
     for phase in range(1, phases):
         for contender, worker in workers.items():
             timing = row.timings.get(contender.label)
-            if timing and not (contender.role == "peer" and _far_behind(timing, row)):
+            if timing and not (contender.library != "jitgen" and _far_behind(timing, row)):
                 yield phase / phases, f"round {phase}, {contender.label}"
                 with _recording_failure(row, contender):
                     timing.rounds.append(worker.ask("time", plan.seconds))
@@ -115,6 +121,15 @@ def _measure_case(
                 row.bandwidths[contender.label] = worker.ask("bandwidth", case.nbytes)
             except WorkerError as error:
                 row.failures["The bandwidth probe"] = str(error)
+
+
+def _case_for(contender: Contender, case: Case) -> Case | None:
+    if contender.role == "jitgen" or not isinstance(case, Recurrent):
+        return case
+    if contender.role == "bfloat16" and (case.task == "step" or case.cell == "LiGRU"):
+        return None
+    dtype = case.dtype if contender.role == "peer" else contender.role
+    return replace(case, dtype=dtype, precision="highest")
 
 
 def _far_behind(timing: Timing, row: Row) -> bool:

@@ -55,6 +55,7 @@ TRAINING = (
     Recurrent("tagger-lstm", "LSTM", 50, 32, 100, 200),
     Recurrent("batch-gru", "GRU", 50, 32, 256, 256),
     Recurrent("wide-lstm", "LSTM", 30, 64, 512, 512),
+    Recurrent("small-batch-lstm", "LSTM", 30, 16, 600, 600),
 )
 CUSTOM_CELL = Recurrent("light-gru", "LiGRU", 96, 32, 8, 64)
 
@@ -92,7 +93,7 @@ FORWARD_CONVOLUTIONS = tuple(
 NETWORKS = (Network("unet", "unet", (4, 3, 64, 64)), Network("denoiser", "denoiser", (8, 1, 8192)))
 
 
-def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
+def cases_of(suite: str, dtype: str = "float32", precision: str = "highest") -> list[Case]:
     """The cases of a built-in suite. Only `rnn` has other dtypes than float32."""
     inference = INFERENCE if dtype == "float32" else INFERENCE + LOW_PRECISION
     suites: dict[str, list[Case]] = {
@@ -118,7 +119,9 @@ def cases_of(suite: str, dtype: str = "float32") -> list[Case]:
             *(replace(case, group="torch-step") for case in NETWORKS),
         ],
     }
-    return suites[suite]
+    return [
+        replace(c, precision=precision) if isinstance(c, Recurrent) else c for c in suites[suite]
+    ]
 
 
 def _in_both_layouts(prefix: str, cases: tuple[Convolution, ...]) -> list[Case]:

@@ -60,6 +60,11 @@ def _table(report: Report, group: str, rows: list[Row]) -> Table:
             if float32 := beside.get(level.isa):
                 line["float32"] = _time(row, float32, False)
                 line["vs float32"] = _ratio(row.ratio(level.label, [float32]))
+            if report.precision != "highest":
+                line["error"] = _error(row, level.label)
+            for label in report.labels("bfloat16"):
+                line[label] = _time(row, label, False)
+                line[f"{label} error"] = _error(row, label)
             share = report.share(row, level.label)
             line["of limit"] = Cell(f"{share[0]:.0%} {share[1]}" if share else BLANK)
             lines.append(line)
@@ -96,6 +101,10 @@ def _time(row: Row, label: str, stands_out: bool) -> Cell:
     return Cell(text, "bold" * stands_out) if timing.right else Cell(f"!{text}", "red")
 
 
+def _error(row: Row, label: str) -> Cell:
+    return Cell(f"{row.timings[label].error:.0e}") if label in row.timings else Cell(BLANK, "dim")
+
+
 def _ratio(ratio: float | None) -> Cell:
     if ratio is None:
         return Cell(BLANK, "dim")
@@ -108,6 +117,11 @@ def _footnotes(report: Report) -> list[str]:
     notes += [
         f"FMA peak, {label}: {peak / 1e9:.0f} GFLOP/s" for label, peak in report.fma_peaks.items()
     ]
+    if report.precision != "highest":
+        notes.append(
+            "jitgen runs at a lower precision than the peers' float32. An error is the largest, "
+            "relative to the largest float64 result. The peers' bfloat16 is in no ratio."
+        )
     if any(not timing.rated for row in report.rows for timing in row.timings.values()):
         notes.append("( ) is left out of the ratio: a C library's users pay for no Python call.")
     failures: dict[tuple[str, str], dict[str, None]] = {}

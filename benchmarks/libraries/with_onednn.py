@@ -58,7 +58,7 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
         case Recurrent(task="inference"):
             with contextlib.suppress(dnnl.UnimplementedError):
                 yield _inference(case, data)
-        case Recurrent(cell="GRU" | "LSTM" | "AUGRU", task="gradients"):
+        case Recurrent(cell="GRU" | "LSTM" | "AUGRU", task="gradients", dtype="float32"):
             yield _gradients(case, data)
         case Convolution(weight_gradient=False):
             for backward_data in (False, True) if case.transposed else (False,):

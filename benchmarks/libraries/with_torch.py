@@ -125,10 +125,11 @@ def _without_onednn(job: Job) -> Job:
 
 
 def _gradients(case: Recurrent, data: Arrays) -> Job:
-    module = _module(case, data)
-    x, dy = torch.from_numpy(data["x"]).requires_grad_(), torch.from_numpy(data["dy"])
-    hx = _state(case, data, torch.clone)
-    leaves = (x, *(getattr(module, name) for name in PARAMETERS))
+    dtype = getattr(torch, case.dtype)
+    module = _module(case, data).to(dtype)
+    x, dy = (torch.from_numpy(data[name]).to(dtype) for name in ("x", "dy"))
+    hx = _state(case, data, lambda state: state.to(dtype, copy=True))
+    leaves = (x.requires_grad_(), *(getattr(module, name) for name in PARAMETERS))
 
     def call() -> tuple[torch.Tensor, ...]:
         y, _ = module(x, hx)

@@ -70,6 +70,7 @@ def test_importing_the_command_is_cheap():
         ("rnn --peers numpy", "--peers for rnn must be among torch, "),
         ("rnn --peers none torch", "or none alone"),
         ("conv --dtype int8", "--dtype int8 is for the rnn suite"),
+        ("reduce --precision high", "--precision is for rnn and train in float32"),
         ("--isa neon", "--isa must be among"),
         ("--json nowhere/a.json", "--json must be a file in a folder that exists"),
         ("--chart a.txt", "--chart must end in .png"),
@@ -188,3 +189,12 @@ def test_the_calls_suite_times_each_row(capsys, monkeypatch):
     rows = capsys.readouterr().out.splitlines()[1:]
     assert len(rows) == 6
     assert all(float(row[42:51]) > 0 for row in rows)
+
+
+def test_high_precision_is_labelled_and_shown_beside_bfloat16(bench):
+    status, output = bench("rnn --case denoise-frame --precision high --peers torch")
+    assert status == 0
+    assert 'precision="high" against float32' in output
+    assert "PyTorch bf16 error" in output
+    assert "against its own float32" in output
+    assert "against PyTorch bf16" not in output
