@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -104,6 +104,53 @@ class Reduction(Case):
     @property
     def nbytes(self) -> int:
         return 4 * (math.prod(self.shape) + math.prod(self.kept_shape))
+
+
+@dataclass(frozen=True)
+class Statistic(Case):
+    """One of NumPy's functions, along an axis of a matrix."""
+
+    operation: Literal["var", "nanmean", "argmax"]
+    shape: tuple[int, int]
+    axis: int
+
+    def describe(self) -> str:
+        return f"{self.operation} {_by(self.shape)} over {self.axis}"
+
+    def inputs(self) -> Arrays:
+        return {"x": _Draw()(*self.shape, low=0)}
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Fused(Case):
+    """A function that is written with NumPy."""
+
+    function: Callable[..., Any]
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str = "float32"
+
+    def describe(self) -> str:
+        return ", ".join(dict.fromkeys(map(_by, self.shapes))) + " f64" * (self.dtype == "float64")
+
+    def inputs(self) -> Arrays:
+        draw = _Draw()
+        drawn = (draw(*shape, low=0.05, high=0.95) for shape in self.shapes)
+        return {f"x{n}": aligned_copy(array, self.dtype) for n, array in enumerate(drawn)}
+
+    @property
+    def nbytes(self) -> int:
+        inputs = self.inputs().values()
+        return sum(x.nbytes for x in (*inputs, *numbered(self.function(*inputs)).values()))
+
+
+def numbered(results: Any) -> Arrays:
+    """A function's one result or several, by name."""
+    several = results if isinstance(results, tuple) else (results,)
+    return {f"y{n}": np.asarray(result) for n, result in enumerate(several)}
 
 
 @dataclass(frozen=True)

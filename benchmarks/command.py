@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 PEERS_BY_SUITE = {
     "kernels": ("numpy",),
     "reduce": ("numpy", "torch", "onnxruntime", "onednn"),
+    "jit": ("numpy", "torch", "jax", "numba", "numexpr", "bottleneck"),
     "rnn": ("torch", "onnxruntime", "onednn"),
     "train": ("torch", "onednn"),
     "conv": ("torch", "onnxruntime", "onednn"),
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="+",
         type=str.lower,
-        choices=[*PEERS_BY_SUITE["reduce"], "none"],
+        choices=[*dict.fromkeys(PEERS_BY_SUITE["reduce"] + PEERS_BY_SUITE["jit"]), "none"],
         metavar="PEER",
         help="any of %(choices)s (default: all that are installed)",
     )

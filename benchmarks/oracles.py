@@ -11,6 +11,7 @@ from jitgen.benchmarks.cases import (
     Arrays,
     Case,
     Convolution,
+    Fused,
     Model,
     Network,
     PostGemm,
@@ -18,6 +19,8 @@ from jitgen.benchmarks.cases import (
     Recurrent,
     Reduction,
     Staging,
+    Statistic,
+    numbered,
 )
 
 
@@ -34,6 +37,10 @@ def expected(case: Case) -> Arrays:
         return {"y": np.asarray(getattr(np, case.operation)(data["x"], case.axes, **options))}
     data = {name: array.astype(np.float64) for name, array in data.items()}
     match case:
+        case Fused():
+            return numbered(case.function(*data.values()))
+        case Statistic():
+            return {"y": getattr(np, case.operation)(data["x"], case.axis)}
         case Recurrent():
             return recurrent(case, data)
         case Network():

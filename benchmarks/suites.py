@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+from jitgen.benchmarks import formulas
 from jitgen.benchmarks.cases import (
     Case,
     Convolution,
+    Fused,
     Network,
     PostGemm,
     RaggedSums,
     Recurrent,
     Reduction,
     Staging,
+    Statistic,
 )
 
 KERNELS = (
@@ -31,6 +34,24 @@ REDUCTIONS = (
     Reduction("avg-pool", "mean", (32, 512, 7, 7), (2, 3)),
     Reduction("channel-mean", "mean", (32, 64, 56, 56), (0, 2, 3)),
     RaggedSums("ragged", 10_000, 4999),
+)
+
+FUSED = (
+    Fused("tiny", formulas.tiny, ((64,),) * 2, call_bound=True),
+    Fused("frame-db", formulas.frame_db, ((2000, 400),)),
+    Fused("nearest", formulas.nearest, ((20_000, 3), (32, 3))),
+    Fused("cosine", formulas.cosine, ((2000, 384),) * 2),
+    Fused("softmax", formulas.softmax, ((1024, 1000),)),
+    Fused("layer-norm", formulas.layer_norm, ((1024, 768), (768,), (768,))),
+    Fused("snake", formulas.snake, ((128, 8000), (128, 1))),
+    Fused("adam", formulas.adam, ((500_000,),) * 4),
+    Fused("haversine", formulas.haversine, ((500_000,),) * 4, "float64"),
+    Fused("nan-zscore", formulas.nan_zscore, ((50_000, 20),), "float64"),
+)
+STATISTICS = tuple(
+    Statistic(f"{operation}-{name}", operation, (1000, 1000), axis, group="statistics")
+    for operation in ("var", "nanmean", "argmax")
+    for name, axis in (("rows", 1), ("columns", 0))
 )
 
 # Name, cell, steps, batch, inputs, units.
@@ -99,6 +120,7 @@ def cases_of(suite: str, dtype: str = "float32", precision: str = "highest") -> 
     suites: dict[str, list[Case]] = {
         "kernels": [*KERNELS],
         "reduce": [*REDUCTIONS],
+        "jit": [*(replace(case, group="fused") for case in FUSED), *STATISTICS],
         "rnn": [replace(case, dtype=dtype) for case in inference],
         "train": [
             *(replace(case, task="gradients", group="gradients") for case in TRAINING),

@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 import jitgen
 from jitgen.runtime.ops.reduce import reductions
-from jitgen.runtime.ops.reduce.api import AxisLike
-from jitgen.runtime.ops.reduce.arguments import as_axes, as_flag
+from jitgen.runtime.ops.reduce.arguments import AxisLike, as_axes
 from jitgen.runtime.ops.reduce.plan import reduced_axes
 
 try:
@@ -23,9 +22,46 @@ except ModuleNotFoundError as error:
         "jitgen.interop.dask needs Dask: pip install 'jitgen[dask]'", name=error.name
     ) from error
 
-__all__ = ["max", "mean", "min", "prod", "sum", "vector_norm"]
+from jitgen.interop.dask_statistics import (
+    SplitEvery,
+    argmax,
+    argmin,
+    check_array,
+    count_nonzero,
+    in_tree,
+    logsumexp,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanstd,
+    nansum,
+    nanvar,
+    std,
+    var,
+)
+from jitgen.interop.dask_statistics import all as all
+from jitgen.interop.dask_statistics import any as any
 
-SplitEvery = int | dict[int, int] | None
+__all__ = [
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "nanmax",
+    "nanmean",
+    "nanmin",
+    "nanstd",
+    "nansum",
+    "nanvar",
+    "prod",
+    "std",
+    "sum",
+    "var",
+    "vector_norm",
+]
 
 _SHRINK = 2.0**-64
 
@@ -163,30 +199,11 @@ def _float_for(chunk: Any) -> type[np.float64] | None:
 def _reduce(
     name: str, a: da.Array, axis: AxisLike, keepdims: bool, split_every: SplitEvery, **options: Any
 ) -> da.Array:
-    if not isinstance(a, da.Array):
-        raise TypeError(f"a must be a Dask array; got {type(a).__name__}. Use jitgen.{name} for it")
-    if np.ma.isMaskedArray(a._meta):
-        raise TypeError(
-            "a has masked chunks, whose mask would be ignored; use dask.array.ma.filled"
-        )
+    check_array(a, name)
     rules = reductions.EUCLIDEAN_NORM if "ord" in options else getattr(reductions, name.upper())
     axes = reduced_axes(rules, as_axes(axis), a.ndim)
     # Reducing a sample checks the arguments now rather than on a worker, and gives the dtype.
     needs_elements = rules.if_empty is reductions.IfEmpty.RAISE
-    empty = needs_elements and any(a.shape[index] == 0 for index in axes)
+    empty = needs_elements and 0 in [a.shape[index] for index in axes]
     dtype = getattr(jitgen, name)(np.ones(0 if empty else 1, a.dtype), **options).dtype
-    reduction = _Reduction(name, options, dtype)
-    result: da.Array = da.reduction(  # type: ignore[no-untyped-call]
-        a,
-        reduction.of_chunk,
-        reduction.finish,
-        combine=reduction.combine,
-        axis=axes,
-        keepdims=as_flag(keepdims),
-        dtype=dtype,
-        split_every=split_every,
-        name=f"jitgen-{name}",
-        concatenate=False,
-        meta=np.empty((0,) * a.ndim, dtype),
-    )
-    return result
+    return in_tree(name, _Reduction(name, options, dtype), a, axes, keepdims, split_every)

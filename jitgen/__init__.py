@@ -41,6 +41,10 @@ _EXPORTS = {
     "Recurrent": "jitgen.runtime.ops.rnn.recurrent",
     "Stream": "jitgen.runtime.ops.rnn.stream",
     "active_isa": "jitgen.runtime.machine.dispatch",
+    "all": "jitgen.runtime.ops.reduce.statistics",
+    "any": "jitgen.runtime.ops.reduce.statistics",
+    "argmax": "jitgen.runtime.ops.reduce.statistics",
+    "argmin": "jitgen.runtime.ops.reduce.statistics",
     "cache_info": "jitgen.runtime.machine.cache",
     "cell": "jitgen.runtime.ops.rnn.cell_function",
     "conv": "jitgen.runtime.ops.conv.api",
@@ -48,22 +52,33 @@ _EXPORTS = {
     "conv_backward_weights": "jitgen.runtime.ops.conv.weight_gradient",
     "conv_bwd_trans": "jitgen.runtime.ops.conv.trans",
     "conv_transpose": "jitgen.runtime.ops.conv.api",
+    "count_nonzero": "jitgen.runtime.ops.reduce.statistics",
     "custom_kernel": "jitgen.runtime.ops.custom.whole",
     "elementwise": "jitgen.runtime.ops.custom.elementwise",
     "get_num_threads": "jitgen.runtime.machine.threads",
     "gru_lbr_bwd_postgemm": "jitgen.runtime.ops.postgemm",
     "jit": "jitgen.runtime.ops.jit.function",
+    "logsumexp": "jitgen.runtime.ops.reduce.statistics",
     "max": "jitgen.runtime.ops.reduce.api",
     "mean": "jitgen.runtime.ops.reduce.api",
     "measure_bandwidth": "jitgen.runtime.ops.limits",
     "measure_fma_peak": "jitgen.runtime.ops.limits",
     "min": "jitgen.runtime.ops.reduce.api",
+    "nanmax": "jitgen.runtime.ops.reduce.statistics",
+    "nanmean": "jitgen.runtime.ops.reduce.statistics",
+    "nanmin": "jitgen.runtime.ops.reduce.statistics",
+    "nanstd": "jitgen.runtime.ops.reduce.statistics",
+    "nansum": "jitgen.runtime.ops.reduce.statistics",
+    "nanvar": "jitgen.runtime.ops.reduce.statistics",
     "prod": "jitgen.runtime.ops.reduce.api",
     "set_num_threads": "jitgen.runtime.machine.threads",
+    "softmax": "jitgen.runtime.ops.reduce.statistics",
+    "std": "jitgen.runtime.ops.reduce.statistics",
     "sum": "jitgen.runtime.ops.reduce.api",
     "supported_isas": "jitgen.runtime.machine.dispatch",
     "trace": "jitgen.runtime.machine.tracing",
     "use_isa": "jitgen.runtime.machine.dispatch",
+    "var": "jitgen.runtime.ops.reduce.statistics",
     "vector_norm": "jitgen.runtime.ops.reduce.api",
 }
 
@@ -100,6 +115,21 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.reduce.api import prod as prod
     from jitgen.runtime.ops.reduce.api import sum as sum
     from jitgen.runtime.ops.reduce.api import vector_norm as vector_norm
+    from jitgen.runtime.ops.reduce.statistics import all as all
+    from jitgen.runtime.ops.reduce.statistics import any as any
+    from jitgen.runtime.ops.reduce.statistics import argmax as argmax
+    from jitgen.runtime.ops.reduce.statistics import argmin as argmin
+    from jitgen.runtime.ops.reduce.statistics import count_nonzero as count_nonzero
+    from jitgen.runtime.ops.reduce.statistics import logsumexp as logsumexp
+    from jitgen.runtime.ops.reduce.statistics import nanmax as nanmax
+    from jitgen.runtime.ops.reduce.statistics import nanmean as nanmean
+    from jitgen.runtime.ops.reduce.statistics import nanmin as nanmin
+    from jitgen.runtime.ops.reduce.statistics import nanstd as nanstd
+    from jitgen.runtime.ops.reduce.statistics import nansum as nansum
+    from jitgen.runtime.ops.reduce.statistics import nanvar as nanvar
+    from jitgen.runtime.ops.reduce.statistics import softmax as softmax
+    from jitgen.runtime.ops.reduce.statistics import std as std
+    from jitgen.runtime.ops.reduce.statistics import var as var
     from jitgen.runtime.ops.rnn.cell_function import CellFunction as CellFunction
     from jitgen.runtime.ops.rnn.cell_function import cell as cell
     from jitgen.runtime.ops.rnn.layers import AUGRU as AUGRU
@@ -109,8 +139,9 @@ if TYPE_CHECKING:
     from jitgen.runtime.ops.rnn.recurrent import Recurrent as Recurrent
     from jitgen.runtime.ops.rnn.stream import Stream as Stream
 else:
-    # Those two are there for pickles to name.
-    __all__ = [name for name in _EXPORTS if name not in ("CellFunction", "ConvStream", "Stream")]
+    # These classes are there for pickles to name, and a star import is to hide no more built-ins.
+    _UNLISTED = "CellFunction", "ConvStream", "Stream", "all", "any"
+    __all__ = [name for name in _EXPORTS if name not in _UNLISTED]
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
@@ -120,4 +151,4 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "all", "any", "__version__"]

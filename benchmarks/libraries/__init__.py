@@ -71,6 +71,10 @@ LIBRARIES = {
     "jitgen": Library("jitgen", "pip install jitgen", _importable("jitgen")),
     "numpy": Library("NumPy", "pip install numpy", _importable("numpy")),
     "torch": Library("PyTorch", "pip install torch", _importable("torch")),
+    "jax": Library("JAX", "pip install jax", _importable("jax")),
+    "numba": Library("Numba", "pip install numba", _importable("numba")),
+    "numexpr": Library("numexpr", "pip install numexpr", _importable("numexpr")),
+    "bottleneck": Library("Bottleneck", "pip install bottleneck", _importable("bottleneck")),
     "onnxruntime": Library(
         "ONNX Runtime", "pip install onnx onnxruntime", _importable("onnx", "onnxruntime")
     ),

@@ -8,6 +8,7 @@ from jitgen.benchmarks.libraries import LIBRARIES, find_onednn
 
 # For each of jitgen's levels, the nearest that oneDNN, PyTorch's own kernels and MKL know.
 _CAP_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
+_CAPPED = "numpy", "torch", "onednn"
 _CAPS = {
     "sse41": ("SSE41", "default", "SSE4_2"),
     "avx": ("AVX", "default", "AVX"),
@@ -20,11 +21,13 @@ _CAPS = {
 
 
 def environment_for(library: str, threads: int, cap: str | None) -> dict[str, str]:
-    counts = ("JITGEN_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+    counts = ("JITGEN_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
     environment = dict.fromkeys(counts, str(threads))
     # No case uses NumPy's BLAS, whose workers would only spin.
     environment["OPENBLAS_NUM_THREADS"] = "1"
-    if library in ("torch", "onednn") and threads > 1:
+    if library == "jax":
+        environment["NPROC"] = str(threads)  # XLA sizes its thread pools by it
+    if library in ("torch", "onednn", "numba") and threads > 1:
         # A core for each OpenMP thread, as both tuning guides advise.
         environment["OMP_PROC_BIND"] = os.environ.get("OMP_PROC_BIND", "close")
         environment["OMP_PLACES"] = os.environ.get("OMP_PLACES", "cores")
@@ -43,12 +46,14 @@ def environment_for(library: str, threads: int, cap: str | None) -> dict[str, st
 def cap_notes(peers: list[str], cap: str) -> list[str]:
     """Say which peers the cap holds, and which it does not."""
     notes = []
-    if capped := [LIBRARIES[name].title for name in peers if name != "onnxruntime"]:
+    if capped := [LIBRARIES[name].title for name in peers if name in _CAPPED]:
         notes.append(f"Capped to {cap}: {', '.join(capped)}.")
     if "torch" in peers:
         notes.append("PyTorch's matrix products use MKL, which heeds the cap only on Intel CPUs.")
     if "onnxruntime" in peers:
         notes.append("Not capped: ONNX Runtime, which has no such setting.")
+    if others := [LIBRARIES[name].title for name in peers if name not in (*_CAPPED, "onnxruntime")]:
+        notes.append(f"Not capped: {', '.join(others)}.")
     return notes
 
 

@@ -13,6 +13,7 @@ from jitgen.benchmarks.cases import (
     Arrays,
     Case,
     Convolution,
+    Fused,
     Model,
     Network,
     PostGemm,
@@ -20,7 +21,9 @@ from jitgen.benchmarks.cases import (
     Recurrent,
     Reduction,
     Staging,
+    Statistic,
     aligned_copy,
+    numbered,
 )
 from jitgen.benchmarks.libraries import Job
 
@@ -33,6 +36,10 @@ def version() -> str:
 
 def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
     match case:
+        case Fused():
+            yield Job("function", partial(jitgen.jit(case.function), *data.values()), numbered)
+        case Statistic():
+            yield Job("function", partial(getattr(jitgen, case.operation), data["x"], case.axis))
         case RaggedSums():
             pieces = case.pieces(data)
             yield Job(

@@ -8,11 +8,14 @@ import numpy as np
 from jitgen.benchmarks.cases import (
     Arrays,
     Case,
+    Fused,
     PostGemm,
     RaggedSums,
     Reduction,
     Staging,
+    Statistic,
     aligned_copy,
+    numbered,
 )
 from jitgen.benchmarks.libraries import Job
 from jitgen.benchmarks.oracles import gate_gradients, staged
@@ -24,6 +27,10 @@ def version() -> str:
 
 def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
     match case:
+        case Fused():
+            yield Job("function", partial(case.function, *data.values()), numbered)
+        case Statistic():
+            yield Job("function", partial(getattr(np, case.operation), data["x"], case.axis))
         case RaggedSums():
             pieces = case.pieces(data)
             yield Job(

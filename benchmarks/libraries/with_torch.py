@@ -1,8 +1,9 @@
-"""PyTorch's ways to run each case, in eager mode, and in TorchScript for a loop over steps."""
+"""PyTorch's ways to run each case, eager, in TorchScript for a loop, and compiled for a formula."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from jitgen.benchmarks.cases import (
     Arrays,
     Case,
     Convolution,
+    Fused,
     Network,
     RaggedSums,
     Recurrent,
     Reduction,
+    numbered,
 )
+from jitgen.benchmarks.formulas import in_library
 from jitgen.benchmarks.libraries import Job
 from jitgen.benchmarks.networks import network_step
 
@@ -31,6 +35,11 @@ def version() -> str:
 def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
     torch.set_num_threads(threads)
     match case:
+        case Fused():
+            names = {name: getattr(torch, name, None) for name in case.function.__code__.co_names}
+            function = in_library(case.function, SimpleNamespace(**names | {"nanstd": _nanstd}))
+            tensors = map(torch.from_numpy, data.values())
+            yield Job("torch.compile", partial(torch.compile(function), *tensors), numbered)
         case RaggedSums():
             pieces = [*map(torch.from_numpy, case.pieces(data))]
             yield Job(
@@ -58,6 +67,10 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield Job("function", partial(function, x, case.weight_shape, dy, *options), _read_y)
         case Convolution():
             yield from _convolution(case, data)
+
+
+def _nanstd(x: torch.Tensor, axis: int) -> torch.Tensor:
+    return (x - x.nanmean(axis, keepdim=True)).square().nanmean(axis).sqrt()
 
 
 def _array(tensor: torch.Tensor) -> Array:

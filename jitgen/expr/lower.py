@@ -7,7 +7,7 @@ from typing import Any
 from jitgen.dtypes import BOOL
 from jitgen.expr import elements
 from jitgen.expr.elements import Elements
-from jitgen.expr.graph import CONSTANT, VARIABLE, Node, ordered
+from jitgen.expr.graph import CONSTANT, VARIABLE, Node, constant, ordered
 from jitgen.expr.ops import OPS
 from jitgen.simd.casts import cast_mask
 from jitgen.simd.vectors import Mask, Vec, Vectors
@@ -99,6 +99,8 @@ class Lowering:
             return value != 0 if operand == BOOL else value
         if node.op == "where":
             args[0] = cast_mask(args[0], v)
+            if not v.isa.avx512 and node.args[2] == constant(0, node.dtype):
+                return Vec(v, args[0].operand) & args[1]  # which is cheaper than a blend
         result = op.emit(v, *args, *node.attributes)
         return result if node.op in _EXACT else elements.rounded(result, node.dtype)
 

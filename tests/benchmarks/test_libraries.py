@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from jitgen.benchmarks import oracles
+from jitgen.benchmarks import oracles, suites
 from jitgen.benchmarks.cases import (
     Convolution,
     Network,
@@ -53,11 +53,18 @@ TRAINING += [
     Network("unet", "unet", (1, 3, 8, 8)),
     Network("denoiser", "denoiser", (2, 1, 256)),
 ]
+FUSED = [
+    replace(case, shapes=tuple(tuple(min(n, 21) for n in shape) for shape in case.shapes))
+    for case in suites.FUSED
+]
+STATISTICS = [replace(case, shape=(9, 20)) for case in suites.STATISTICS]
 IN_PROCESS = {
-    "numpy": [RAGGED, *KERNELS, *REDUCTIONS],
+    "numpy": [*FUSED, *STATISTICS, RAGGED, *KERNELS, *REDUCTIONS],
     "torch": [RAGGED, *COMMON, *TRAINING, *BFLOAT16, *FLOAT16, *INT8],
     "onnxruntime": [*COMMON, *FLOAT16, INT8[0]],
     "jitgen": [
+        *FUSED,
+        *STATISTICS,
         RAGGED,
         *KERNELS,
         *COMMON,
@@ -96,6 +103,17 @@ def test_every_variant_is_right(library, case):
 )
 def test_a_library_without_the_operator_offers_nothing(library, case):
     assert not list(load_adapter(library).jobs(case, case.inputs(), 1))
+
+
+@pytest.mark.fuzz
+@pytest.mark.parametrize("library", ["torch", "jax", "numba", "numexpr", "bottleneck"])
+def test_the_compilers_get_the_formulas_right(library):
+    if not LIBRARIES[library].installed():
+        pytest.skip(LIBRARIES[library].how_to_install)
+    with contextlib.closing(Worker(library, 1, None, environment_for(library, 1, None))) as worker:
+        worker.version()
+        timings = [worker.ask("prepare", c, oracles.expected(c), 0.001) for c in FUSED + STATISTICS]
+    assert {timing.right for timing in timings if timing} == {True}
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 from distributed import Client, LocalCluster
 
 import jitgen
@@ -21,6 +22,20 @@ def _in_this_thread():
 
 def numpy_function(name):
     return np.linalg.vector_norm if name == "vector_norm" else getattr(np, name)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's own
+@pytest.mark.parametrize("name", sorted({*jitgen_dask.__all__, "any", "all"} - {*NAMES}))
+def test_statistics_over_uneven_chunks(name):
+    a = np.random.default_rng(0).integers(-2, 5, (13, 9)).astype(np.float32)
+    a[:8, 1] = a[:, 2] = np.nan
+    theirs = getattr(np, name, None) or getattr(scipy.special, name)
+    for x, axis in (a, 0), (a[:, 3:] + 1e4, None), (a[:, 3:].astype(np.int64), 1):
+        chunked, keepdims = da.from_array(x, ((1, 0, 7, 5), 4)), axis == 1
+        lazy = getattr(jitgen_dask, name)(chunked, axis, keepdims=keepdims, split_every=2)
+        expected = theirs(x, axis, keepdims=keepdims)
+        assert (lazy.dtype, lazy.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_allclose(lazy.compute(), expected, 1e-5, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int16", "bool"])
@@ -108,11 +123,14 @@ def test_an_array_larger_than_the_cluster_s_memory(tmp_path):
         ) as cluster,
         Client(cluster) as client,
     ):
-        means, maxima = client.compute([jitgen_dask.mean(a, 0), jitgen_dask.max(a, 1)], sync=True)
+        ranges = a.map_blocks(jitgen.jit(lambda x: x.max(1) - x.min(1)), drop_axis=1)
+        lazy = [jitgen_dask.mean(a, 0), jitgen_dask.max(a, 1), ranges]
+        means, maxima, ranges = client.compute(lazy, sync=True)
 
     totals = np.zeros(columns)
     for index in range(chunks):
         values = chunk((index, 0))
         totals += values.sum(0, np.float64)
         np.testing.assert_array_equal(maxima[index * rows : (index + 1) * rows], values.max(1))
+        np.testing.assert_array_equal(ranges[index * rows : (index + 1) * rows], np.ptp(values, 1))
     np.testing.assert_allclose(means, totals / (rows * chunks), rtol=2e-7)

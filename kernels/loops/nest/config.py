@@ -26,6 +26,7 @@ _REDUCTION_COST = 4
 class Role(Enum):
     ARRAY = "its elements lie at its addresses"
     COUNTER = "its addresses are its elements"
+    FLAG = "a word that a search sets when it succeeds, and that stops the others"
     LIMIT = "a counter that cuts short a reduction's loop"
 
 
@@ -73,7 +74,7 @@ def axes_of(variable: Node) -> tuple[int, ...]:
 
 
 def reduction(reducer: Reducer, loops: Sequence[Loop], args: Sequence[Node]) -> Node:
-    """`args` are the words of one partial result, and then the limit of any limited loop."""
+    """`args` are the words of one partial result, and then any limit and flag."""
     return Node(REDUCE, reducer.lanes, tuple(args), (reducer, tuple(loops)))
 
 

@@ -12,6 +12,7 @@ from jitgen.kernels.loops.nest.config import (
     REDUCE,
     Loop,
     NestConfig,
+    Role,
     arguments,
     axes_of,
     loops_of,
@@ -102,7 +103,11 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
         for shape in shapes
     ]
 
-    limit = scope.addresses[group[0].args[-1]] if any(x.limited for x in (*outer, last)) else None
+    controls = group[0].args[reducers[0].words :]
+    roles = {scope.nest.operands[variable].role: scope.addresses[variable] for variable in controls}
+    limit, flag = roles.get(Role.LIMIT), roles.get(Role.FLAG) if stops_early else None
+    if flag is not None:
+        (asm.integer(flag.at()) != 0).jump_to(done)
     for around_last in _inside(scope, outer, terms, limit=limit):
         _hoist(around_last, terms)
         walk, length = Walk(around_last, last, terms, lanes), _length(scope, last, limit)
@@ -118,7 +123,10 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
             for each in (each for row in totals for each in row):
                 each.end_block()
             if stops_early:
-                totals[0][0].leave_if_any(done)
+                with totals[0][0].when_any():
+                    if flag is not None:
+                        asm.MOV(flag.at().sized(8), 1)
+                    asm.JMP(done)
     if stops_early:
         asm.place(done)
 

@@ -1,13 +1,13 @@
 """A reduction's partial results, in registers."""
 
 import math
+from contextlib import AbstractContextManager
 
-from jitgen.asm.operands import Label
 from jitgen.dtypes import S32
 from jitgen.kernels.loops.reduce import states
 from jitgen.kernels.loops.reduce.reducer import Reducer
 from jitgen.kernels.loops.reduce.states import State
-from jitgen.simd.maths.floats import jump_if
+from jitgen.simd.maths.floats import when_any
 from jitgen.simd.vectors import Vec, Vectors, moved_down
 
 
@@ -46,9 +46,10 @@ class Totals:
         for (word,) in self._chains:
             word.set(0)
 
-    def leave_if_any(self, label: Label) -> None:
+    def when_any(self) -> AbstractContextManager[None]:
+        """Skip the body unless a lane is other than zero."""
         (word,) = self._combined()
-        jump_if(word.view(S32) != 0, label, any_lane=True)
+        return when_any(word.view(S32) != 0, "found")
 
     def result(self, *, across_lanes: bool) -> State:
         state = self._compensated[:1] or self._combined()

@@ -172,7 +172,10 @@ class Schedule:
         if is_swept:
             outer[block := space.new_axis(blocks)] = piece
         left = Strided("left", S64, length, {axis: -n for axis, n in outer.items()}, Role.LIMIT)
-        limit = space.variable(left, reducer_of(first).lanes)
+        controls = [space.variable(left, reducer_of(first).lanes)]
+        if not kept and [reducer_of(node).name for node in group] == ["any"]:
+            flag = Strided("found", S64, self._steps.table([0]), {}, Role.FLAG)
+            controls.append(space.variable(flag, reducer_of(first).lanes))
         loops = [Loop(step, limited=True) if x.axis == whole else x for x in loops_of(first)]
         place = len(kept) - (bool(kept) and not lanes.takes_lanes(space, first))
         axes = [*kept[:place], *outer, *kept[place:]]
@@ -185,7 +188,7 @@ class Schedule:
         for node in group:
             reducer = reducer_of(node)
             terms = space.reindexed(node.args, whole, 0, outer | {step: 1})
-            totals = tuple(totals_of(reduction(reducer, loops, [*terms, limit])))
+            totals = tuple(totals_of(reduction(reducer, loops, [*terms, *controls])))
             stored = tuple([self.temporary(stored_axes, total) for total in totals])
             if is_swept:
                 before = (ops.where(is_first, *pair) for pair in zip(reducer.identity, stored))

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
+from jitgen import _setup_lock
 from jitgen.expr.post_ops import NO_POST_OPS
+from jitgen.expr.tracing import TraceError, Tracer
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.ops.checks import as_float
 from jitgen.runtime.ops.post_ops import PostOp, check
 from jitgen.runtime.ops.reduce import reductions
 from jitgen.runtime.ops.reduce.arguments import (
+    AxisLike,
     as_axes,
     as_dtype,
     as_flag,
@@ -26,8 +29,6 @@ from jitgen.runtime.ops.reduce.arguments import (
 from jitgen.runtime.ops.reduce.array_likes import elements_of
 from jitgen.runtime.ops.reduce.plan import launch_for, new_launch
 from jitgen.runtime.ops.reduce.recipe import Options, recipe_for
-
-AxisLike = SupportsIndex | tuple[SupportsIndex, ...] | None
 
 _NOT_GIVEN: Sequence[PostOp] = ()
 
@@ -43,12 +44,17 @@ def sum(
     out: Array | None = None,
     keepdims: bool = False,
     initial: Any = None,
+    where: ArrayLike = True,
     *,
     out_dtype: DTypeLike | None = None,
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.sum`, as accurate as pairwise summation on every axis."""
-    if type(a) is not ndarray:
+    if type(a) is not ndarray or where is not True:
+        if where is not True or isinstance(a, Tracer):
+            return _fused(
+                "sum", (a, None, axis, dtype, keepdims, initial, where), out, out_dtype, post_ops
+            )
         a = elements_of(a, np.sum, axis=axis)
     if dtype is initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_SUM, a, axis, keepdims, out)
@@ -62,11 +68,14 @@ def mean(
     out: Array | None = None,
     keepdims: bool = False,
     *,
+    where: ArrayLike = True,
     out_dtype: DTypeLike | None = None,
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.mean`. It is finite even where the sum would overflow."""
-    if type(a) is not ndarray:
+    if type(a) is not ndarray or where is not True:
+        if where is not True or isinstance(a, Tracer):
+            return _fused("mean", (a, None, axis, dtype, keepdims, where), out, out_dtype, post_ops)
         a = elements_of(a, np.mean, axis=axis)
     if dtype is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_MEAN, a, axis, keepdims, out)
@@ -80,12 +89,17 @@ def prod(
     out: Array | None = None,
     keepdims: bool = False,
     initial: Any = None,
+    where: ArrayLike = True,
     *,
     out_dtype: DTypeLike | None = None,
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.prod`. Only the result itself can overflow or underflow."""
-    if type(a) is not ndarray:
+    if type(a) is not ndarray or where is not True:
+        if where is not True or isinstance(a, Tracer):
+            return _fused(
+                "prod", (a, None, axis, dtype, keepdims, initial, where), out, out_dtype, post_ops
+            )
         a = elements_of(a, np.prod, axis=axis)
     if dtype is initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_PROD, a, axis, keepdims, out)
@@ -98,12 +112,17 @@ def max(
     out: Array | None = None,
     keepdims: bool = False,
     initial: Any = None,
+    where: ArrayLike = True,
     *,
     out_dtype: DTypeLike | None = None,
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.max`. Any NaN makes its result NaN."""
-    if type(a) is not ndarray:
+    if type(a) is not ndarray or where is not True:
+        if where is not True or isinstance(a, Tracer):
+            return _fused(
+                "max", (a, None, axis, keepdims, initial, where), out, out_dtype, post_ops
+            )
         a = elements_of(a, np.max, axis=axis)
     if initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_MAX, a, axis, keepdims, out)
@@ -116,12 +135,17 @@ def min(
     out: Array | None = None,
     keepdims: bool = False,
     initial: Any = None,
+    where: ArrayLike = True,
     *,
     out_dtype: DTypeLike | None = None,
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
 ) -> Any:
     """`numpy.min`. Any NaN makes its result NaN."""
-    if type(a) is not ndarray:
+    if type(a) is not ndarray or where is not True:
+        if where is not True or isinstance(a, Tracer):
+            return _fused(
+                "min", (a, None, axis, keepdims, initial, where), out, out_dtype, post_ops
+            )
         a = elements_of(a, np.min, axis=axis)
     if initial is out_dtype is None and post_ops is _NOT_GIVEN:
         return _plain(_MIN, a, axis, keepdims, out)
@@ -134,6 +158,7 @@ def vector_norm(
     axis: AxisLike = None,
     keepdims: bool = False,
     ord: float = 2,
+    where: ArrayLike = True,
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
     post_ops: Sequence[PostOp] = _NOT_GIVEN,
@@ -143,12 +168,31 @@ def vector_norm(
         raise TypeError(f"ord must be a positive number or inf; got {ord!r}")
     if not ord > 0:
         raise ValueError(f"ord must be a positive number or inf; got {ord!r}")
-    if type(a) is not ndarray:
+    if type(a) is not ndarray or where is not True:
+        if where is not True or isinstance(a, Tracer):
+            return _fused(
+                "vector_norm", (a, None, axis, keepdims, ord, where), out, out_dtype, post_ops
+            )
         a = elements_of(a, np.linalg.vector_norm, axis=axis, ord=ord)
     if out_dtype is None and post_ops is _NOT_GIVEN and ord == 2:
         return _plain(_NORM, a, axis, keepdims, out)
     norm = reductions.vector_norm(as_float(ord))
     return _reduce(norm, a, axis, None, out, keepdims, None, out_dtype, post_ops)
+
+
+def _fused(
+    name: str, arguments: tuple[Any, ...], out: Any, out_dtype: Any, post_ops: Sequence[PostOp]
+) -> Any:
+    with _setup_lock:
+        from jitgen.runtime.ops.reduce.statistics import FUSED
+
+    result = FUSED[name](*arguments)
+    if out is out_dtype is None and post_ops is _NOT_GIVEN:
+        return result
+    if isinstance(result, Tracer):
+        raise TraceError(f"out, out_dtype or post_ops of {name}", "write them with NumPy")
+    elements = np.asarray(result)  # each is left to finish
+    return _reduce(reductions.MAX, elements, (), None, out, False, None, out_dtype, post_ops)
 
 
 def _may_wrap(reduction: reductions.Reduction, a: Array, initial: Any) -> bool:

@@ -1,7 +1,7 @@
 """Turning what a caller passes into plain, hashable values, or into a clear error."""
 
 import operator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +12,7 @@ from jitgen.runtime.ops.checks import flag
 from jitgen.runtime.ops.reduce.recipe import element_type
 from jitgen.runtime.ops.reduce.reductions import NumpyType
 
+AxisLike = SupportsIndex | tuple[SupportsIndex, ...] | None
 Axes = int | Shape | None
 
 

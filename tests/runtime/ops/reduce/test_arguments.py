@@ -167,7 +167,7 @@ def read_only(array):
     ("name", "a", "options", "error", "message"),
     [
         ("sum", np.ma.masked_less(MATRIX, 3), {}, TypeError, "a is a masked array"),
-        ("sum", MATRIX, {"where": True}, TypeError, "where"),
+        ("sum", MATRIX, {"where": 0.5}, TypeError, "where"),
         ("sum", MATRIX * 1j, {}, TypeError, "a's dtype.*complex"),
         ("sum", np.ones(2, np.longdouble), {}, TypeError, "a's dtype"),
         ("max", ["a"], {}, TypeError, "a's dtype"),
