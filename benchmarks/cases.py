@@ -263,8 +263,9 @@ class Convolution(Case):
         groups = f" g{self.groups}" if self.groups > 1 else ""
         dilation = f" d{self.dilation}" if self.dilation > 1 else ""
         return (
+            f"{'transposed ' * self.transposed}"
             f"{self.in_channels}>{self.out_channels}{groups}, {_by(self.size)}, "
-            f"k{self.kernel} s{self.stride}{dilation}, N={self.batch}"
+            f"k{self.kernel} s{self.stride} p{self.padding}{dilation}, N={self.batch}"
         )
 
     @property

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jitgen
+from jitgen.benchmarks import user_files
 
 if TYPE_CHECKING:
     from jitgen.benchmarks.cases import Case
@@ -27,6 +28,7 @@ PEERS_BY_SUITE = {
 }
 
 _SELF_CONTAINED = "calls", "server", "start"  # suites that take only --rounds
+_SUITES = *PEERS_BY_SUITE, *_SELF_CONTAINED, "report"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         default="kernels",
-        choices=[*PEERS_BY_SUITE, *_SELF_CONTAINED, "report"],
-        help="what to time (default: kernels); report shows saved results again",
+        type=_suite,
+        metavar="SUITE",
+        help=f"one of {', '.join(_SUITES)} (default: kernels), or your own function as "
+        "FILE.py:NAME; report shows saved results again",
     )
     add("files", nargs="*", type=Path, metavar="FILE", help="model: an .onnx; report: .json files")
     add("--case", nargs="+", metavar="NAME", help="only these cases or groups")
+    add("--list", action="store_true", help="show the suite's cases and their shapes")
+    add("--shape", nargs="+", metavar="SHAPE", help="your own cases, written as --list shows")
+    add("--args", nargs="+", metavar="ARG", help=f"FILE.py:NAME: {user_files.ARGUMENTS_HELP}")
+    add("--against", nargs="+", metavar="FILE.py:NAME", help="FILE.py:NAME: others to time")
     add("--isa", nargs="+", help="time jitgen at each level; a single level caps the peers too")
     add("--threads", type=_count, metavar="N", help="for every library (default: jitgen's count)")
     add(
@@ -79,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         _check_arguments(args)
+        if args.list:
+            return _list(args)
         if args.suite in _SELF_CONTAINED:
             return int(import_module(f"jitgen.benchmarks.{args.suite}").run(args.rounds))
         saved = args.suite == "report"
@@ -95,6 +105,24 @@ def run(args: argparse.Namespace) -> int:
         print(f"jitgen bench: {error}", file=sys.stderr)
         return 2
     return 0 if all(report.jitgen_is_right for report in reports) else 1
+
+
+def _suite(text: str) -> str:
+    if text not in _SUITES and not user_files.is_reference(text):
+        raise argparse.ArgumentTypeError(
+            f"must be one of {', '.join(_SUITES)}, or FILE.py:NAME; got {text!r}"
+        )
+    return text
+
+
+def _list(args: argparse.Namespace) -> int:
+    if args.suite not in PEERS_BY_SUITE:
+        raise ValueError(f"--list is for the suites with cases; got {args.suite}")
+    cases = _cases(args, [])
+    names = ["/".join(filter(None, (case.group, case.name))) for case in cases]
+    for name, case in zip(names, cases):
+        print(f"{name:<{max(map(len, names))}}  {case.describe()}")
+    return 0
 
 
 def _count(text: str) -> int:
@@ -137,12 +165,17 @@ def _check_arguments(args: argparse.Namespace) -> None:
         )
     if args.suite != "model" and (args.inputs or args.dim):
         raise ValueError(f"--inputs and --dim are for the model suite; got {args.suite}")
+    if user_files.is_reference(args.suite):
+        if args.case or args.shape or args.peers:
+            raise ValueError("your own function takes --args and --against, not cases or peers")
+    elif args.args or args.against:
+        raise ValueError(f"--args and --against are for FILE.py:NAME; got {args.suite}")
     if args.suite == "report":
-        for option in ("case", "isa", "threads", "peers", "json"):
+        for option in ("case", "shape", "isa", "threads", "peers", "json"):
             if getattr(args, option):
                 raise ValueError(f"--{option} is for a timed suite; report takes only --chart")
     if args.suite in _SELF_CONTAINED:
-        for option in ("case", "isa", "threads", "peers", "json", "chart"):
+        for option in ("case", "shape", "isa", "threads", "peers", "json", "chart"):
             if getattr(args, option):
                 raise ValueError(
                     f"--{option} is for the other suites; {args.suite} takes only --rounds"
@@ -164,6 +197,8 @@ def _measure(args: argparse.Namespace) -> Report:
     from jitgen.benchmarks.progress import progress_line
     from jitgen.benchmarks.runner import Plan, run_plan
 
+    if user_files.is_reference(args.suite):
+        return _measure_function(args)
     notes: list[str] = []
     isas = _isas(args)
     plan = Plan(
@@ -186,6 +221,20 @@ def _measure(args: argparse.Namespace) -> Report:
         notes.append("Peers use their best ISA. Give --isa one level to cap them.")
     report.notes += notes
     return report
+
+
+def _measure_function(args: argparse.Namespace) -> Report:
+    if args.threads:
+        jitgen.set_num_threads(args.threads)
+    others = {name.rpartition(":")[2]: user_files.load(name) for name in args.against or ()}
+    return jitgen.benchmark(
+        user_files.load(args.suite),
+        *user_files.arguments_of(args.args or ()),
+        isas=args.isa,
+        against=others or None,
+        rounds=args.rounds,
+        seconds=args.seconds,
+    ).report
 
 
 def _isas(args: argparse.Namespace) -> list[str]:
@@ -230,7 +279,14 @@ def _cases(args: argparse.Namespace, notes: list[str]) -> list[Case]:
     from jitgen.benchmarks.suites import cases_of, select
 
     cases: list[Case]
-    if args.suite == "model":
+    if args.shape:
+        from jitgen.benchmarks.shapes import cases_for
+
+        numbered = enumerate(args.shape, 1)
+        cases = [
+            c for n, text in numbered for c in cases_for(args.suite, text, f"shape-{n}", args.dtype)
+        ]
+    elif args.suite == "model":
         if not LIBRARIES["onnxruntime"].installed():
             raise ValueError(LIBRARIES["onnxruntime"].how_to_install)
         from jitgen.benchmarks.models import model_case

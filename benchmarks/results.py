@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import platform
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,6 +18,7 @@ TITLES = {
     "rnn": "RNN inference",
     "train": "RNN training",
     "conv": "Convolution",
+    "function": "Your function",
     "model": "ONNX model",
 }
 
@@ -176,3 +179,14 @@ def _load_row(fields: dict[str, Any]) -> Row:
             timing["error"] = math.inf
         fields["timings"][label] = Timing(**timing)
     return Row(**fields)
+
+
+def cpu_name() -> str:
+    # py-cpuinfo takes a second, which is as long as a whole short run, so it comes second.
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    import cpuinfo
+
+    return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))

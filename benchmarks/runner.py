@@ -1,17 +1,15 @@
 """Runs cases against every contender by turns, and collects the report."""
 
 import contextlib
-import platform
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from jitgen.benchmarks import oracles
 from jitgen.benchmarks.cases import Case, Recurrent
 from jitgen.benchmarks.libraries import LIBRARIES
 from jitgen.benchmarks.libraries.settings import environment_for
 from jitgen.benchmarks.processes import Worker, WorkerError
-from jitgen.benchmarks.results import Contender, Report, Row, Timing
+from jitgen.benchmarks.results import Contender, Report, Row, Timing, cpu_name
 
 # Told the share of the run that is done, and what is running.
 Progress = Callable[[float, str], None]
@@ -47,7 +45,7 @@ class Plan:
 
 
 def run_plan(plan: Plan, progress: Progress) -> Report:
-    report = Report(plan.suite, plan.dtype, plan.threads, _cpu_name(), plan.contenders())
+    report = Report(plan.suite, plan.dtype, plan.threads, cpu_name(), plan.contenders())
     report.precision = plan.precision
     with contextlib.ExitStack() as stack:
         progress(0, "loading the libraries")
@@ -147,14 +145,3 @@ def _recording_failure(row: Row, contender: Contender) -> Iterator[None]:
     except WorkerError as error:
         row.timings.pop(contender.label, None)
         row.failures[contender.label] = str(error)
-
-
-def _cpu_name() -> str:
-    # py-cpuinfo takes a second, which is as long as a whole short run, so it comes second.
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    import cpuinfo
-
-    return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))

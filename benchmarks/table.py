@@ -25,15 +25,19 @@ class Table:
 
 
 def print_report(report: Report) -> None:
-    styled = sys.stdout.isatty() and importlib.util.find_spec("rich") is not None
+    if not (sys.stdout.isatty() and importlib.util.find_spec("rich")):
+        print(report_text(report))
+        return
     for group, rows in report.groups().items():
-        table = _table(report, group, rows)
-        if styled:
-            _print_styled(table)
-        else:
-            print(_plain(table))
+        _print_styled(table := _table(report, group, rows))
         print(*table.summaries, "", sep="\n")
     print(*_footnotes(report), sep="\n")
+
+
+def report_text(report: Report) -> str:
+    tables = [_table(report, group, rows) for group, rows in report.groups().items()]
+    lines = [line for table in tables for line in (_plain(table), *table.summaries, "")]
+    return "\n".join([*lines, *_footnotes(report)])
 
 
 def microseconds(seconds: float) -> str:

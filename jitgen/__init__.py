@@ -45,6 +45,7 @@ _EXPORTS = {
     "any": "jitgen.runtime.ops.reduce.statistics",
     "argmax": "jitgen.runtime.ops.reduce.statistics",
     "argmin": "jitgen.runtime.ops.reduce.statistics",
+    "benchmark": "jitgen.benchmarks.functions",
     "cache_info": "jitgen.runtime.machine.cache",
     "cell": "jitgen.runtime.ops.rnn.cell_function",
     "conv": "jitgen.runtime.ops.conv.api",
@@ -83,6 +84,7 @@ _EXPORTS = {
 }
 
 if TYPE_CHECKING:
+    from jitgen.benchmarks.functions import benchmark as benchmark
     from jitgen.runtime.machine.cache import cache_info as cache_info
     from jitgen.runtime.machine.dispatch import active_isa as active_isa
     from jitgen.runtime.machine.dispatch import supported_isas as supported_isas

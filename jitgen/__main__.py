@@ -7,14 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jitgen
-from jitgen.asm.abi import ABIS, HOST_ABI, use_abi
+from jitgen import _dump_command as dump
 from jitgen.asm.encoding import encoder_name
 from jitgen.benchmarks import command as bench
-from jitgen.isa import LEVELS, isa_named
-from jitgen.kernels.catalog import KERNELS, Option
+from jitgen.isa import LEVELS
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
@@ -26,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args = parser.parse_args(argv)
+    args = parser.parse_args(dump.with_kind(sys.argv[1:] if argv is None else argv))
     if args.command is None:
         parser.print_help()
         return 0
@@ -37,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `jitgen dump ... | head`; the flush at exit must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         print(f"jitgen {args.command}: {str(error) or 'out of memory'}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
@@ -62,56 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     command("info", _info, "show the CPU, its ISA levels, the encoder and the disk cache")
     cache = command("cache", _clear_cache, "manage the kernels kept on disk")
     cache.add_argument("action", choices=["clear"], help="remove them all")
-    dump = command("dump", _dump, "print a kernel's code, for any ISA on any host")
-    kernels = dump.add_subparsers(dest="kernel", metavar="KERNEL", required=True)
-    for name, entry in KERNELS.items():
-        kernel = kernels.add_parser(name, help=entry.summary, description=entry.summary)
-        _add_dump_arguments(kernel, entry.options)
+    dump.add_arguments(command("dump", dump.run, "print a kernel's code, for any ISA on any host"))
     bench.add_arguments(command("bench", bench.run, "time jitgen beside other libraries"))
     return parser
-
-
-def _add_dump_arguments(parser: argparse.ArgumentParser, options: Sequence[Option]) -> None:
-    add = parser.add_argument
-    add(
-        "--isa",
-        type=str.lower,
-        choices=[level.name for level in LEVELS],
-        metavar="ISA",
-        help="one of %(choices)s (default: this machine's best)",
-    )
-    add(
-        "--format",
-        default="asm",
-        choices=["asm", "bin", "gas"],
-        help="a listing (default), raw code, or source for GNU as",
-    )
-    add("--abi", default=HOST_ABI.name, choices=list(ABIS), help="(default: %(default)s)")
-    add("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
-    add = parser.add_argument_group("the kernel's configuration").add_argument
-    for option in options:
-        flag, default = "--" + option.name.replace("_", "-"), option.default
-        common: dict[str, Any] = {"dest": f"option_{option.name}", "default": default}
-        text = f"{option.help} (default: {default})" if default != "" else option.help
-        if isinstance(default, bool):
-            add(flag, action=argparse.BooleanOptionalAction, help=option.help, **common)
-        elif isinstance(default, int):
-            add(flag, type=_count_within(option), metavar="N", help=text, **common)
-        elif option.choices:
-            add(flag, type=str.lower, choices=option.choices, help=text, **common)
-        else:
-            add(flag, metavar="TEXT", help=text, **common)
-
-
-def _count_within(option: Option) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if text.isdecimal() and option.lowest <= int(text) <= option.highest:
-            return int(text)
-        raise argparse.ArgumentTypeError(
-            f"must be from {option.lowest} to {option.highest}; got {text!r}"
-        )
-
-    return count
 
 
 def _check_settings() -> None:
@@ -167,23 +119,6 @@ def _clear_cache(_: argparse.Namespace) -> int:
         print(f"Removed {cache_folder.clear()} kernels from {folder}")
     else:
         print("The disk cache is off, so nothing was removed")
-    return 0
-
-
-def _dump(args: argparse.Namespace) -> int:
-    if args.format == "bin" and not args.output and sys.stdout.isatty():
-        raise ValueError("raw code would garble the terminal; pass -o FILE, or redirect it")
-    if not args.isa and not jitgen.supported_isas():
-        raise ValueError("this machine runs no ISA level, so choose one with --isa")
-    entry = KERNELS[args.kernel]
-    chosen = {option.name: getattr(args, f"option_{option.name}") for option in entry.options}
-    with use_abi(ABIS[args.abi]):
-        program = entry.generate(isa_named(args.isa or jitgen.active_isa()), **chosen).program
-    content = program.code if args.format == "bin" else getattr(program, args.format).encode()
-    if args.output:
-        args.output.write_bytes(content)
-    else:
-        sys.stdout.buffer.write(content)
     return 0
 
 

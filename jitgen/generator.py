@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
+from jitgen.asm.arguments import Pointer
 from jitgen.asm.assembler import Assembler, Loop
 from jitgen.asm.operands import Label, Masked, Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import BF16, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64, DType
 from jitgen.isa import Isa
+from jitgen.simd.accumulation import accumulate
 from jitgen.simd.loops import Array, Span, spans
 from jitgen.simd.maths import (
     activations,
@@ -24,10 +26,10 @@ from jitgen.simd.vectors import Lanewise, Mask, Vec, Vectors
 __all__ = [
     "BF16", "F16", "F32", "F64", "S8", "S16", "S32", "S64", "U8", "U16", "U32", "U64",
     "Array", "Assembler", "DType", "Int", "Isa", "Label", "Loop", "Mask", "Masked", "Memory",
-    "Span", "Vec", "Vectors", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "cbrt", "ceil", "copysign", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1",
-    "floor", "fmod", "gelu", "hypot", "log", "log1p", "log2", "log10", "power", "relu", "rint",
-    "sigmoid", "sin", "sinh", "spans", "tan", "tanh", "trunc",
+    "Pointer", "Span", "Vec", "Vectors", "accumulate", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "cbrt", "ceil", "copysign", "cos", "cosh", "erf", "erfc", "exp",
+    "exp2", "expm1", "floor", "fmod", "gelu", "hypot", "log", "log1p", "log2", "log10", "power",
+    "relu", "rint", "sigmoid", "sin", "sinh", "spans", "tan", "tanh", "trunc",
 ]  # fmt: skip
 
 _Rest = ParamSpec("_Rest")

@@ -1,5 +1,6 @@
 """ISA levels: named sets of CPU features that a kernel may be generated for."""
 
+from functools import cache
 from typing import Final
 
 
@@ -18,7 +19,7 @@ class Isa:
         return self.name
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
-        return isa_named, (self.name,)
+        return isa_described, (self.name,)
 
     @property
     def avx(self) -> bool:
@@ -52,6 +53,30 @@ AVX512_BF16 = Isa("avx512_bf16", AVX512_VNNI.features | {"avx512_bf16"}, 64, 32)
 
 # In rising order of preference.
 LEVELS = (SSE41, AVX, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16)
+
+
+# What a user's kernel may ask for on top of a level.
+EXTRA_FEATURES = (
+    *("popcnt", "lzcnt", "bmi1", "bmi2", "gfni"),
+    *("avx512_vpopcntdq", "avx512_vbmi", "avx512_vbmi2", "avx512_bitalg"),
+)
+
+
+@cache
+def extended(level: Isa, extras: tuple[str, ...]) -> Isa:
+    """The level with more features, under a name such as `avx2+bmi2`."""
+    if not extras:
+        return level
+    features = level.features | set(extras)
+    return Isa(
+        "+".join((level.name, *extras)), features, level.vector_bytes, level.vector_registers
+    )
+
+
+def isa_described(name: str) -> Isa:
+    """A level, or an extended one."""
+    level, *extras = name.split("+")
+    return extended(isa_named(level), tuple(extras))
 
 
 def isa_named(name: str, source: str = "isa") -> Isa:

@@ -23,6 +23,7 @@ class Option(NamedTuple):
     choices: tuple[str, ...] = ()
     lowest: int = 1
     highest: int = 2**16
+    of_call: bool = False  # it says nothing of a kernel, so it goes only with a shape
 
 
 class Entry(NamedTuple):
@@ -31,9 +32,8 @@ class Entry(NamedTuple):
     builder: Builder
 
     def generate(self, isa: Isa, **chosen: bool | int | str) -> Kernel:
-        return self.builder(
-            isa, **{option.name: option.default for option in self.options} | chosen
-        )
+        own = [option for option in self.options if not option.of_call]
+        return self.builder(isa, **{each.name: chosen.get(each.name, each.default) for each in own})
 
 
 KERNELS: dict[str, Entry] = {}
@@ -82,6 +82,7 @@ def _conv_bwd_trans(isa: Isa, channels: int, block: int, dtype: str) -> Kernel:
     Option("operation", "sum", "to reduce by", ("sum", "mean", "prod", "max", "min")),
     Option("dtype", "f32", "of the elements and the results", ("f32", "f64", "f16", "bf16")),
     Option("layout", "rows", "reduce each row, or each column", ("rows", "columns")),
+    Option("axes", "", "to reduce, such as 0,2 (default: by --layout)", of_call=True),
 )
 def _reduce(isa: Isa, operation: str, dtype: str, layout: str) -> Kernel:
     from jitgen.kernels.loops.reduce import reducers
@@ -116,6 +117,10 @@ def _convolution(name: str, summary: str) -> None:
         Option("algorithm", "direct", "of the channels path in f32", ("direct", "toom-cook")),
         Option("tile_outputs", 4, "m in Toom-Cook's F(m, r)", lowest=2, highest=6),
         Option("tile_taps", 3, "r in Toom-Cook's F(m, r)", lowest=2, highest=7),
+        Option("kernel", 3, "taps along each axis", of_call=True),
+        Option("stride", 1, "on each axis", of_call=True),
+        Option("padding", 0, "on each side", lowest=0, of_call=True),
+        Option("dilation", 1, "on each axis", of_call=True),
     )
     def build(
         isa: Isa,

@@ -9,7 +9,7 @@ from functools import cache
 import iced_x86 as iced
 
 from jitgen.asm.operands import Align, Bank, Data, Instruction, Label, Masked, Memory, Register
-from jitgen.isa import isa_named
+from jitgen.isa import isa_described
 
 
 def _names(enumeration):
@@ -151,4 +151,4 @@ def _register(register):
 @cache
 def _has(isa, feature):
     name = FEATURES[feature].lower()
-    return name in isa_named(isa).features or bool(EVERY_CPU_HAS.fullmatch(name))
+    return name in isa_described(isa).features or bool(EVERY_CPU_HAS.fullmatch(name))

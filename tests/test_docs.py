@@ -4,6 +4,7 @@ import os
 import pydoc
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,11 +37,19 @@ def commands(page):
     return re.findall(r"^(?:JITGEN_\w+=\S+ )*jitgen .*", script, re.MULTILINE)
 
 
+def save_named_files(page, folder):
+    for name, source in re.findall(
+        r"as `(\w+\.py)`:\n\n```python\n(.*?)```", page.read_text(), re.S
+    ):
+        (folder / name).write_text(source)
+
+
 def succeed(line, folder):
     result = subprocess.run(
         line, cwd=folder, env=os.environ | ENVIRONMENT, capture_output=True, timeout=300
     )
     assert result.returncode == 0, f"{line}\n{result.stderr.decode(errors='replace')}"
+    return result.stdout.decode(errors="replace")
 
 
 def pages_with(find):
@@ -60,6 +69,8 @@ def test_python_blocks(page, tmp_path):
 def test_commands(page, tmp_path):
     """Benchmarks take minutes, so only their arguments are checked."""
     for line in commands(page):
+        if "formula.py" in line:  # the next test runs these
+            continue
         words = shlex.split(line, comments=True)
         if (arguments := words[words.index("jitgen") + 1 :])[0] == "bench":
             command._parser().parse_args(arguments)
@@ -67,6 +78,19 @@ def test_commands(page, tmp_path):
         for name in filter(lambda word: word.endswith((".npy", ".npz")), arguments):
             (np.save if name.endswith("y") else np.savez)(tmp_path / name, np.eye(50))
         succeed(["bash", "-o", "pipefail", "-c", line], tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("llvm-mca"), reason="needs LLVM")
+def test_a_newcomer_can_time_a_formula_and_read_its_loops(tmp_path):
+    save_named_files(page := ROOT / "docs/inspection.md", tmp_path)
+    lines = [line for line in commands(page) if "formula.py" in line]
+    table, _, analysis = (
+        succeed(["bash", "-o", "pipefail", "-c", each], tmp_path) for each in lines
+    )
+    assert all(word in table for word in ("NumPy", "2000x400", *jitgen.supported_isas()))
+    assert "Block RThroughput" in analysis and "vaddps" in analysis
+    html = (tmp_path / "decibels.html").read_text(encoding="utf-8")
+    assert html.count("<section>") == 3 and html.count("np.log10(power + 1e-10)") >= 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,7 +16,7 @@ ALLOWED = {
     "interop": {"public", "runtime/ops"},
     "benchmarks": {"public", "interop"},
 }
-FRONT_DOOR = {ROOT / "jitgen/__init__.py", ROOT / "jitgen/__main__.py"}
+FRONT_DOOR = {ROOT / f"jitgen/{name}.py" for name in ("__init__", "__main__", "_dump_command")}
 
 
 def imported_names(path):

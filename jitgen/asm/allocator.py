@@ -9,11 +9,14 @@ from jitgen.asm.abi import Abi, Frame
 from jitgen.asm.builder import Declaration
 from jitgen.asm.liveness import COPIES, Interval, live_intervals
 from jitgen.asm.operands import (
+    RELOAD,
+    SPILL,
     TOUCH,
     Bank,
     Instruction,
     Masked,
     Memory,
+    Note,
     Operand,
     Register,
     Statement,
@@ -30,8 +33,9 @@ def allocate(
     isa: Isa,
     abi: Abi,
     frame: Frame,
+    notes: Mapping[int, Note],
 ) -> tuple[list[Statement], set[tuple[Bank, int]]]:
-    """Return the statements on physical registers, and the registers handed out."""
+    """The statements on physical registers with their notes, and the registers handed out."""
     pools = {
         Bank.GPR: abi.volatile_gprs + abi.saved_gprs,
         Bank.VECTOR: tuple(range(isa.vector_registers)),
@@ -59,15 +63,21 @@ def allocate(
     for position, statement in enumerate(statements):
         if type(statement) is not Instruction:
             result.append(statement)
-        elif position in reloads:
-            numbers.update(
-                (reload.register.number, reload.physical) for reload in reloads[position]
-            )
+            continue
+        loads: list[Instruction] = []
+        stores: list[Instruction] = []
+        if position in reloads:
+            numbers.update((each.register.number, each.physical) for each in reloads[position])
             spilled = [reload.register for reload in reloads[position]]
-            expanded = _with_spill_code(statement, spilled, slots, isa)
-            result += [kept for step in expanded if (kept := _rename(step, numbers))]
-        elif renamed := _rename(statement, numbers):
+            loads, stores = _spill_code(statement, spilled, slots, isa)
+        for load in loads:
+            result += filter(None, [_rename(load, numbers), Note(RELOAD)])
+        if renamed := _rename(statement, numbers):
             result.append(renamed)
+            if position in notes:
+                result.append(notes[position])
+        for store in stores:
+            result += filter(None, [_rename(store, numbers), Note(SPILL)])
     return result, used
 
 
@@ -108,10 +118,10 @@ def _spill_cost(interval: Interval) -> float:
     return interval.weight / (interval.end - interval.start + 1)
 
 
-def _with_spill_code(
+def _spill_code(
     instruction: Instruction, spilled: list[Register], slots: Mapping[int, Memory], isa: Isa
-) -> list[Instruction]:
-    """The instruction between loads and stores of its spilled registers."""
+) -> tuple[list[Instruction], list[Instruction]]:
+    """The loads of the instruction's spilled registers, and their stores."""
     vector_move = "VMOVAPS" if isa.avx else "MOVAPS"
     moves = {Bank.GPR: "MOV", Bank.VECTOR: vector_move, Bank.MASK: "KMOVQ"}
     mnemonic, operands = instruction
@@ -127,7 +137,7 @@ def _with_spill_code(
             loads.append(Instruction(move, (register, slot)))
         if register.number in written and mnemonic not in _ONLY_READ:
             stores.append(Instruction(move, (slot, register)))
-    return [*loads, instruction, *stores]
+    return loads, stores
 
 
 def _rename(instruction: Instruction, numbers: Mapping[int, int]) -> Instruction | None:

@@ -8,9 +8,20 @@ import struct
 from functools import lru_cache
 from typing import Any, get_type_hints
 
+from jitgen.dtypes import DType
+
 FIELD_BYTES = 8
 
 ArgumentType = type[Any]
+
+
+class Pointer:
+    """`Annotated[int, Pointer(F32)]` declares a field that takes an array of that type."""
+
+    def __init__(self, dtype: DType, *, written: bool = False) -> None:
+        if not isinstance(dtype, DType):
+            raise TypeError(f"dtype must be one of the generator's, such as F32; got {dtype!r}")
+        self.dtype, self.written = dtype, written
 
 
 @lru_cache(maxsize=256)

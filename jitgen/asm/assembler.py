@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jitgen.asm.abi import active_abi, entry_and_exit
 from jitgen.asm.arguments import ArgumentType, layout, offset_of
 from jitgen.asm.builder import Builder
+from jitgen.asm.carrying import checked_body
 from jitgen.asm.operands import (
     RAX,
     TOUCH,
@@ -45,7 +46,9 @@ class Arguments:
         self._declared, self._address = declared, address
 
     def __getitem__(self, field: str) -> Memory:
-        return self._address.at(offset_of(self._declared, field))
+        place = self._address.at(offset_of(self._declared, field))
+        self._address.builder.field_names[place[:2]] = field
+        return place
 
     def __getattr__(self, field: str) -> Int:
         return Int(self._address.builder, self[field])
@@ -125,7 +128,8 @@ class Assembler(Builder):
         loop = Loop(Label(name), Label(f"{name}_end"))
         self.place(loop.top)
         start = len(self.statements)
-        yield loop
+        with checked_body(self):
+            yield loop
         body = self.statements[start:]
         if not any(_jumps_out(statement, body) for statement in body):
             raise ValueError("this loop would never end; leave it with `loop.exit_if(condition)`")
@@ -147,7 +151,8 @@ class Assembler(Builder):
         if align:
             self.statements.append(Align(32))
         self.place(top)
-        yield
+        with checked_body(self):
+            yield
         self.DEC(left)
         self.JNZ(top)
         if not isinstance(count, int):
@@ -163,7 +168,8 @@ class Assembler(Builder):
         if not (isinstance(start, int) and isinstance(stop, int) and start < stop):
             (index >= stop).jump_to(end)
         self.place(top)
-        yield index
+        with checked_body(self):
+            yield index
         index += step
         (index < stop).jump_to(top)
         self.place(end)
@@ -207,7 +213,9 @@ class Assembler(Builder):
 
         if self.flush_subnormals:
             self.simd("LDMXCSR", self._caller_mxcsr)
-        body, used = allocate(self.statements, self.declarations, self.isa, self.abi, self.frame)
+        body, used = allocate(
+            self.statements, self.declarations, self.isa, self.abi, self.frame, self.notes()
+        )
         prologue, epilogue = entry_and_exit(self.abi, self.isa, self.frame, used)
         statements = [*prologue, *body, *epilogue, *self._constant_table()]
         arguments = layout(self._arguments)  # type: ignore[arg-type]

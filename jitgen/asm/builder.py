@@ -16,11 +16,13 @@ from jitgen.asm.operands import (
     Instruction,
     Label,
     Memory,
+    Note,
     Operand,
     Register,
     Statement,
 )
 from jitgen.isa import Isa
+from jitgen.origins import Origin, current_origin
 
 T = TypeVar("T")
 
@@ -47,6 +49,9 @@ class Builder:
         self.declarations: list[Declaration] = []
         self.constants: dict[bytes, Label] = {}
         self.frame = Frame()
+        self.origin: Origin | None = None  # of the graph's node that is being emitted
+        self.origins: dict[int, tuple[Statement, Origin]] = {}  # by the statement's id
+        self.field_names: dict[tuple[object, int], str] = {}  # by base register and displacement
         self._attached: set[int] = set()  # the ids of statements that stay behind the one before
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -56,7 +61,22 @@ class Builder:
 
     def emit(self, mnemonic: str, *operands: Operand | Value) -> None:
         plain = [operand.operand if isinstance(operand, Value) else operand for operand in operands]
-        self.statements.append(Instruction(mnemonic, tuple(plain)))
+        self.statements.append(instruction := Instruction(mnemonic, tuple(plain)))
+        if origin := self.origin or current_origin():
+            self.origins[id(instruction)] = instruction, origin
+
+    def notes(self) -> dict[int, Note]:
+        """By position: the field that an instruction reads or writes, and the line that made it."""
+        notes = {}
+        for position, statement in enumerate(self.statements):
+            if type(statement) is Instruction:
+                name, (_, origin) = "", self.origins.get(id(statement), (None, None))
+                for operand in statement.operands:
+                    if type(operand) is Memory and operand.index is None:
+                        name = self.field_names.get(operand[:2], "")
+                if name or origin:
+                    notes[position] = Note(name, origin)
+        return notes
 
     def simd(self, mnemonic: str, *operands: Operand | Value) -> None:
         """Emit an SSE instruction, or the AVX one that takes the same operands."""

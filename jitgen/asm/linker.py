@@ -20,6 +20,7 @@ from jitgen.asm.operands import (
     Label,
     Masked,
     Memory,
+    Note,
     Operand,
     Statement,
 )
@@ -108,7 +109,7 @@ class _Layout:
                 self.alignments[index] = int(boundary)
             case Data(content):
                 return bytes(content)
-            case _ if not isinstance(statement, Comment):
+            case _ if not isinstance(statement, Comment | Note):
                 raise TypeError(f"{statement!r} is not a statement")
         return b""
 

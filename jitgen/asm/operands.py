@@ -5,10 +5,13 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
+from jitgen.origins import Origin
+
 # Register numbers from here up are placeholders, which the allocator replaces with real ones.
 FIRST_VIRTUAL = 32
 # A pseudo-instruction that keeps its operands live, for registers that are used implicitly.
 TOUCH = "TOUCH"
+SPILL, RELOAD = "spill", "reload"  # notes on the allocator's own instructions
 
 
 class Bank(IntEnum):
@@ -76,6 +79,13 @@ class Comment(NamedTuple):
     text: str
 
 
+class Note(NamedTuple):
+    """What a listing says of the instruction before."""
+
+    text: str = ""  # what its memory operand is
+    origin: Origin | None = None
+
+
 class Align(NamedTuple):
     boundary: int
 
@@ -84,7 +94,7 @@ class Data(NamedTuple):
     content: bytes
 
 
-Statement = Instruction | Label | Comment | Align | Data
+Statement = Instruction | Label | Comment | Note | Align | Data
 
 
 def gpr(number: int, size: int = 8) -> Register:

@@ -42,14 +42,14 @@ class Program:
         """A listing in Intel syntax, with offsets, labels, comments and the constant table."""
         from jitgen.asm.listing import intel_listing
 
-        return intel_listing(self.name, self.isa, list(self.statements()))
+        return intel_listing(self)
 
     @cached_property
     def gas(self) -> str:
         """Source that GNU as assembles to the same instructions, under a global symbol."""
         from jitgen.asm.listing import gas_source
 
-        return gas_source(self.name, self.isa, list(self.statements()))
+        return gas_source(self)
 
 
 class Kernel(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from jitgen.dtypes import BOOL, F32, DType
+from jitgen.origins import Origin, current_origin
 
 VARIABLE, CONSTANT = "variable", "constant"
 
@@ -20,18 +21,25 @@ class Node:
     `<`, `<=`, `>` and `>=` make nodes, but `==` compares graphs: use `ops.equal` for elements.
     """
 
-    __slots__ = ("args", "attributes", "digest", "dtype", "op")
+    __slots__ = ("args", "attributes", "digest", "dtype", "op", "origin")
     op: str
     dtype: DType
     args: tuple[Node, ...]
     attributes: tuple[Any, ...]
     digest: bytes  # of the whole graph below; the same in every process
+    origin: Origin | None  # the line of a user's function that made it, for listings
 
     def __init__(
-        self, op: str, dtype: DType, args: tuple[Node, ...] = (), attributes: tuple[Any, ...] = ()
+        self,
+        op: str,
+        dtype: DType,
+        args: tuple[Node, ...] = (),
+        attributes: tuple[Any, ...] = (),
+        origin: Origin | None = None,
     ) -> None:
         content = repr((op, dtype, attributes)).encode() + b"".join([arg.digest for arg in args])
-        fields = args, attributes, blake2b(content, digest_size=16).digest(), dtype, op
+        digest = blake2b(content, digest_size=16).digest()
+        fields = args, attributes, digest, dtype, op, origin or current_origin()
         for name, value in zip(self.__slots__, fields):
             object.__setattr__(self, name, value)
 
@@ -60,7 +68,15 @@ class Node:
 
     def with_args(self, args: Iterable[Node]) -> Node:
         args = tuple(args)
-        return self if args == self.args else Node(self.op, self.dtype, args, self.attributes)
+        if args == self.args:
+            return self
+        return Node(self.op, self.dtype, args, self.attributes, self.origin)
+
+    def replacing(self, old: Node) -> Node:
+        """This node, with the origin of the one that it is to stand for."""
+        if self.origin or not old.origin:
+            return self
+        return Node(self.op, self.dtype, self.args, self.attributes, old.origin)
 
     def astype(self, dtype: DType) -> Node:
         """As in NumPy: integers wrap, and a float is truncated to an integer."""

@@ -42,8 +42,12 @@ class Lowering:
 
     def value(self, node: Node) -> Any:
         """The node's `Vec`, or its `Mask` if it is a truth value."""
+        asm = self._v.asm
+        outer = asm.origin
         for needed in self._missing([node]):
+            asm.origin = needed.origin or outer
             self._emitted[needed] = self._emit(needed)
+            asm.origin = outer
             if needed in self._stores:
                 self._stores[needed](self._emitted[needed])
         return self._emitted[node]

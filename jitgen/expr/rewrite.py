@@ -12,7 +12,7 @@ def rebuild(roots: Iterable[Node], rule: Callable[[Node], Node]) -> list[Node]:
     """Replace each node by `rule(node)`, after its arguments have been replaced."""
     roots, rebuilt = [*roots], dict[Node, Node]()
     for node in ordered(roots):
-        rebuilt[node] = rule(node.with_args(rebuilt[arg] for arg in node.args))
+        rebuilt[node] = rule(node.with_args(rebuilt[arg] for arg in node.args)).replacing(node)
     return [rebuilt[root] for root in roots]
 
 
@@ -74,5 +74,5 @@ def fuse_multiply_adds(
         return node.with_args(fused[arg] for arg in node.args)
 
     for node in nodes:
-        fused[node] = node if keep(node) else rebuilt(node)
+        fused[node] = node if keep(node) else rebuilt(node).replacing(node)
     return [fused[root] for root in roots]

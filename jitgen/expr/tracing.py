@@ -15,6 +15,7 @@ from jitgen.dtypes import BOOL, F32, DType
 from jitgen.expr import ops
 from jitgen.expr.graph import Node, constant
 from jitgen.expr.numpy_functions import AS_LOGICAL, LOGICAL, ON_FLOATS
+from jitgen.origins import running_user_code
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to infinity
 _ELEMENT_WISE = "only element-wise operations can, and each element must stand alone"
@@ -226,4 +227,6 @@ def result_node(value: Any, float_type: DType = F32) -> Node:
 def trace(function: Callable[..., Any], *arguments: Node) -> Node:
     """The graph of an element-wise function of arrays of one float type."""
     float_type = arguments[0].dtype
-    return result_node(function(*(Element(node, float_type) for node in arguments)), float_type)
+    with running_user_code():
+        result = function(*(Element(node, float_type) for node in arguments))
+    return result_node(result, float_type)

@@ -10,6 +10,7 @@ from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import DType
 from jitgen.isa import Isa
+from jitgen.origins import running_user_code
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Lanewise, Vec, Vectors
 
@@ -26,7 +27,8 @@ class Body(NamedTuple):
         return f"{self.name}({self.spelling})"
 
     def emit(self, *arguments: object) -> Any:
-        return self.function(*arguments, **dict(self.options))
+        with running_user_code():
+            return self.function(*arguments, **dict(self.options))
 
 
 class Operand(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jitgen import _setup_lock
+from jitgen.asm.abi import active_abi
 from jitgen.asm.program import Kernel
 from jitgen.isa import Isa
 from jitgen.runtime.machine import disk_cache, dispatch, inspection, settings
@@ -41,7 +42,13 @@ def load(
     """The kernel that `generate` makes of `config`, for the active target unless one is given."""
     global _generated
     target = target or dispatch.target()
-    key = (generate, config, repr(config), target)  # 0.0 equals -0.0, but their code differs
+    key = (
+        generate,
+        config,
+        repr(config),
+        target,
+        active_abi.get(),
+    )  # 0.0 equals -0.0, but their code differs
     with _setup_lock:
         limit = capacity()
         function = _alive.get(key)
@@ -50,7 +57,8 @@ def load(
             kernel, is_new = disk_cache.fetch(generate, config, target.isa)
             event = "generate" if is_new else "load"
             inspection.report(event, kernel.program, config, time.perf_counter() - start)
-            function = _alive[key] = Function(kernel, emulate=target.emulate)
+            function = Function(kernel, emulate=target.emulate)
+            _alive[key] = function.disarmed() if target.dry else function
             _generated += is_new
         _recent[key] = function
         _recent.move_to_end(key)

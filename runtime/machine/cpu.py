@@ -14,6 +14,7 @@ from jitgen.runtime.machine.native import ffi
 Query = Callable[[int, int], tuple[int, ...]]
 
 _EAX, _EBX, _ECX, _EDX = range(4)
+_EXTENDED = 0x80000000  # the first of the extended leaves
 _OSXSAVE = 1 << 27
 # The XCR0 bits of the registers that the operating system must save.
 _XMM, _YMM, _ZMM = 0, 0x06, 0xE6
@@ -37,8 +38,16 @@ _FEATURES = {
     "avx512vl": (7, 0, _EBX, 31, _ZMM),
     "avx512_vnni": (7, 0, _ECX, 11, _ZMM),
     "avx512_bf16": (7, 1, _EAX, 5, _ZMM),
+    "popcnt": (1, 0, _ECX, 23, _XMM),
+    "lzcnt": (_EXTENDED + 1, 0, _ECX, 5, _XMM),
+    "bmi1": (7, 0, _EBX, 3, _XMM),
+    "bmi2": (7, 0, _EBX, 8, _XMM),
+    "gfni": (7, 0, _ECX, 8, _XMM),
+    "avx512_vbmi": (7, 0, _ECX, 1, _ZMM),
+    "avx512_vbmi2": (7, 0, _ECX, 6, _ZMM),
+    "avx512_bitalg": (7, 0, _ECX, 12, _ZMM),
+    "avx512_vpopcntdq": (7, 0, _ECX, 14, _ZMM),
 }
-_EXTENDED = 0x80000000  # the first of the extended leaves
 _TOPOLOGY_EXTENSIONS = 1 << 22
 _NO_MORE_CACHES, _INSTRUCTION_CACHE = 0, 2
 _MAX_CACHES = 16  # in case a hypervisor's list never ends
@@ -105,7 +114,7 @@ def _listed_caches(identify: Query, leaf: int) -> dict[int, int]:
 def usable_features(identify: Query, control_register: Query) -> frozenset[str]:
     """The features that the CPU has and whose registers the operating system saves."""
     last_leaf = identify(0, 0)[_EAX]
-    leaves = {(1, 0): identify(1, 0)}
+    leaves = {(leaf, 0): identify(leaf, 0) for leaf in (1, _EXTENDED + 1)}  # every x86-64 has both
     if last_leaf >= 7:
         leaves[7, 0] = identify(7, 0)
         if leaves[7, 0][_EAX] >= 1:

@@ -9,7 +9,7 @@ from types import FunctionType, NoneType
 from typing import Any, TypeVar
 
 from jitgen import _setup_lock
-from jitgen.asm.abi import Abi, active_abi, use_abi
+from jitgen.asm.abi import HOST_ABI, Abi, active_abi, use_abi
 from jitgen.asm.encoding import encoder_name
 from jitgen.asm.program import Kernel, PlacedStatement, Program
 from jitgen.expr.graph import Node, ordered
@@ -45,7 +45,7 @@ def fetch(generate: Generator[Config], config: Config, isa: Isa) -> tuple[Kernel
 
 def system_function(generate: Generator[Any], config: object = None) -> Function:
     """One of the runtime's own kernels. It runs natively on any CPU, and its caller keeps it."""
-    with _setup_lock:
+    with _setup_lock, use_abi(HOST_ABI):
         return Function(fetch(generate, config, SSE41)[0])
 
 

@@ -1,11 +1,11 @@
 """Which ISA level a call uses, and whether it runs on the emulator."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitgen import _setup_lock
 from jitgen.isa import LEVELS, Isa, isa_named
@@ -15,6 +15,11 @@ from jitgen.runtime.machine import cpu, settings
 class Target(NamedTuple):
     isa: Isa
     emulate: bool = False
+    dry: bool = False  # kernels are generated, but not run
+
+    @property
+    def is_native(self) -> bool:
+        return not (self.emulate or self.dry)
 
 
 _chosen: ContextVar[Target | None] = ContextVar("jitgen_target", default=None)
@@ -30,6 +35,14 @@ def target() -> Target:
 def active_isa() -> str:
     """The name of the ISA level that a call made now uses."""
     return target().isa.name
+
+
+def levels_named(names: str | Sequence[str] | None) -> list[Isa]:
+    """One level or several; by default the active one."""
+    if names is None:
+        return [target().isa]
+    several: Any = names if isinstance(names, list | tuple) else [names]
+    return [*map(isa_named, several)]
 
 
 def supported_isas() -> list[str]:

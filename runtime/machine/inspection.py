@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitgen.asm.program import Program
 from jitgen.runtime.machine import settings, tracing
@@ -75,7 +75,16 @@ def _writable_folder(name: str) -> Path:
 def _logged_call(program: Program) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    _log("call", program, f"{1e6 * (time.perf_counter() - start):.1f} us")
+    microseconds = f"{1e6 * (time.perf_counter() - start):.1f} us"
+    _log("call", program, " ".join([microseconds, *_shapes(tracing.operands.get())]))
+
+
+def _shapes(value: Any) -> Iterator[str]:
+    if type(value) is tuple:
+        for item in value:
+            yield from _shapes(item)
+    elif hasattr(value, "shape") and hasattr(value, "dtype"):
+        yield f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
 
 def _log(event: str, program: Program, details: str) -> None:

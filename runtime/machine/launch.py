@@ -19,7 +19,7 @@ from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.dispatch import chosen_target, target
 from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.machine.threads import hosts
-from jitgen.runtime.machine.tracing import observers
+from jitgen.runtime.machine.tracing import describing, observers
 
 Planner = Callable[..., Any]
 
@@ -81,7 +81,7 @@ class Launch:
         self._tree = _NO_TRACES
 
     def _record(self, arguments: tuple[Any, ...]) -> Any:
-        if target().emulate or not self._misses.worth_tracing(_sizes(arguments)):
+        if not target().is_native or not self._misses.worth_tracing(_sizes(arguments)):
             return run_once(self._plan, *arguments)
         with _setup_lock:
             from jitgen.runtime.machine.python_recording import PythonRecording
@@ -104,7 +104,8 @@ class Launch:
 
 def run_once(plan: Planner, *arguments: Any) -> Any:
     """Plan and run a call in Python, for one that is not worth a launch."""
-    return Steps().take(plan, arguments)
+    with describing(arguments):
+        return Steps().take(plan, arguments)
 
 
 def _sizes(value: Any) -> Hashable:

@@ -42,6 +42,11 @@ class Function:
             _on_emulator(self.address) if emulate else ffi.cast("void(*)(char*)", self.address)
         )
 
+    def disarmed(self) -> "Function":
+        """Make it do nothing when it is run. Like an emulated one, it stays off the workers."""
+        self.emulated, self.run_unobserved = True, lambda _: None
+        return self
+
     def __call__(self, arguments: tuple[float, ...]) -> None:
         """Run the kernel on an instance of its argument struct."""
         self.run(self.pack(*arguments))

@@ -11,6 +11,7 @@ Observer = Callable[[Program], AbstractContextManager[None]]
 # Empty unless something watches, so that an unwatched call pays for one test.
 observers: list[Observer] = []
 
+operands: ContextVar[tuple[object, ...]] = ContextVar("jitgen_operands", default=())
 _traces: ContextVar[tuple[list[Program], ...]] = ContextVar("jitgen_traces", default=())
 
 
@@ -40,3 +41,13 @@ def observed(program: Program) -> Iterator[None]:
         for observer in tuple(observers):
             stack.enter_context(observer(program))
         yield
+
+
+@contextmanager
+def describing(arguments: tuple[object, ...]) -> Iterator[None]:
+    """Tell any observers which arrays the kernels that run in this context work on."""
+    token = operands.set(arguments)
+    try:
+        yield
+    finally:
+        operands.reset(token)

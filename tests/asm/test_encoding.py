@@ -1,4 +1,3 @@
-import dataclasses
 import random
 import subprocess
 import sys
@@ -251,12 +250,14 @@ def test_the_memo_is_bounded_and_shared_by_threads(monkeypatch):
     ids=named,
 )
 def test_the_decoding_check_notices_a_difference(asked, emitted):
-    program = dataclasses.replace(checked([emitted]), _statements=(HERE, asked))
+    program = checked([emitted])
+    program.statements = lambda: [(0, HERE, b""), (0, asked, program.code)]
     with pytest.raises(AssertionError, match="wrong"):
         assert_decodes_as_asked(program)
 
 
 def test_the_decoding_check_notices_a_missing_feature():
-    program = dataclasses.replace(checked([op("VPADDD", ymm(0), ymm(0), ymm(0))]), isa="avx")
+    program = checked([op("VPADDD", ymm(0), ymm(0), ymm(0))])
+    program.isa = "avx"
     with pytest.raises(AssertionError, match="wrong ISA"):
         assert_decodes_as_asked(program)

@@ -3,13 +3,15 @@
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jitgen.asm.assembler import Kernel
-from jitgen.isa import Isa, isa_named
+from jitgen.asm.program import Program
+from jitgen.isa import EXTRA_FEATURES, Isa, extended
 from jitgen.kernels.loops.elementwise import Body
-from jitgen.runtime.machine import cache, dispatch
+from jitgen.runtime.machine import cache, cpu, dispatch
+from jitgen.runtime.machine.dispatch import levels_named
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.steps import Steps
 
@@ -17,7 +19,9 @@ from jitgen.runtime.machine.steps import Steps
 class Definition(ABC):
     """Keyword-only parameters of the function are options: each value gets code of its own."""
 
-    def __init__(self, function: Callable[..., Any], reserved: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, function: Callable[..., Any], reserved: tuple[str, ...] = (), features: object = ()
+    ) -> None:
         if not callable(function):
             raise TypeError(f"the decorator takes a function, or only keywords; got {function!r}")
         functools.update_wrapper(self, function)
@@ -30,16 +34,22 @@ class Definition(ABC):
         self._options = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
         if taken := self._options.keys() & {"isa", *reserved}:
             raise TypeError(f"{self._name} cannot have an option named {min(taken)!r}")
+        self._features = _checked_features(features)
         self._usual: Launch | None = None  # for calls that give no option
 
     def __reduce__(self) -> str:
         """Pickle by name, as a function does."""
         return str(getattr(self._function, "__qualname__", self._name))
 
-    def listing(self, isa: str | None = None, **options: Any) -> str:
-        """The code for any ISA level, by default the active one. Nothing is run."""
-        level = dispatch.target().isa if isa is None else isa_named(isa)
-        return self._generate(self._body(options), level).program.asm
+    def listing(self, isa: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """The code for any ISA level or levels, by default the active one. Nothing is run.
+
+        `format=` is "asm", "gas", "html" or "bin", unless the kernel has an option of that name.
+        """
+        from jitgen.asm.listing import render
+
+        form = "asm" if "format" in self._options else options.pop("format", "asm")
+        return render([self._program(level, options) for level in levels_named(isa)], form)
 
     @abstractmethod
     def __call__(self, *values: Any, **options: Any) -> Any: ...
@@ -49,6 +59,24 @@ class Definition(ABC):
 
     @abstractmethod
     def _plan(self, body: Body, steps: Steps, *arguments: Any) -> Any: ...
+
+    def _program(self, level: Isa, options: Mapping[str, Any]) -> Program:
+        return self._generate(self._body(options), self._extended(level)).program
+
+    def _extended(self, level: Isa) -> Isa:
+        wide = [feature for feature in self._features if feature.startswith("avx512")]
+        if wide and not level.avx512:
+            raise ValueError(f"{self._name} needs {wide[0]}, and so an avx512 level; got {level}")
+        return extended(level, self._features)
+
+    def _target(self) -> dispatch.Target:
+        target = dispatch.target()
+        if target.is_native and (missing := sorted(set(self._features) - cpu.features())):
+            raise RuntimeError(
+                f"{self._name} needs {', '.join(missing)}, which this CPU lacks. "
+                "`use_isa(..., emulate=True)` can run it."
+            )
+        return target._replace(isa=self._extended(target.isa))
 
     def _launch(self, options: Mapping[str, Any]) -> Launch:
         launch = _launch_for(self, self._body(options))
@@ -76,6 +104,13 @@ class Definition(ABC):
             raise TypeError(
                 f"{self._name} takes {len(names)} values ({', '.join(names)}); got {len(values)}"
             )
+
+
+def _checked_features(features: Any) -> tuple[str, ...]:
+    names = [features] if isinstance(features, str) else features
+    if not isinstance(names, list | tuple | set) or not all(n in EXTRA_FEATURES for n in names):
+        raise ValueError(f"features must be among {', '.join(EXTRA_FEATURES)}; got {features!r}")
+    return tuple(sorted(set(names)))
 
 
 @cache.planned

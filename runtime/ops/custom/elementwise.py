@@ -14,7 +14,7 @@ from jitgen.asm.assembler import Kernel
 from jitgen.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8, U16, DType, dtype_named
 from jitgen.isa import Isa
 from jitgen.kernels.loops.elementwise import Body, ElementwiseConfig, Operand, generate
-from jitgen.runtime.machine import arrays
+from jitgen.runtime.machine import arrays, dispatch
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops import mapping
@@ -35,8 +35,10 @@ _MOST_AXES = 32
 class Elementwise(Definition):
     """Call it with arrays or numbers, which broadcast together, and optionally `out=`."""
 
-    def __init__(self, body: Callable[..., Any], dtype: DTypeLike, outputs: int) -> None:
-        super().__init__(body, reserved=("out",))
+    def __init__(
+        self, body: Callable[..., Any], dtype: DTypeLike, outputs: int, features: Sequence[str] = ()
+    ) -> None:
+        super().__init__(body, ("out",), features)
         self._outputs = integer("outputs", outputs, 1, _MOST_OUTPUTS)
         self._inputs = self._positional[1:]
         if not self._inputs:
@@ -68,7 +70,8 @@ class Elementwise(Definition):
         outputs: Sequence[Any] = [self._dtype] * self._outputs
         if out is not None:
             outputs = self._checked_out(steps, out, shape)
-        results = mapping.run(steps, body, self._lanes, shape, sources, outputs)
+        with dispatch.using(self._target()):
+            results = mapping.run(steps, body, self._lanes, shape, sources, outputs)
         return results[0] if self._outputs == 1 else tuple(results)
 
     def _generate(self, body: Body, isa: Isa) -> Kernel:
@@ -118,17 +121,23 @@ class Elementwise(Definition):
 def elementwise(body: Callable[..., Any], /) -> Elementwise: ...
 @overload
 def elementwise(
-    *, dtype: DTypeLike = ..., outputs: int = ...
+    *, dtype: DTypeLike = ..., outputs: int = ..., features: Sequence[str] = ...
 ) -> Callable[[Callable[..., Any]], Elementwise]: ...
 def elementwise(
-    body: Callable[..., Any] | None = None, /, *, dtype: DTypeLike = "float32", outputs: int = 1
+    body: Callable[..., Any] | None = None,
+    /,
+    *,
+    dtype: DTypeLike = "float32",
+    outputs: int = 1,
+    features: Sequence[str] = (),
 ) -> Elementwise | Callable[[Callable[..., Any]], Elementwise]:
     """Turn `body(v, *inputs)`, which computes on one vector of each input, into a NumPy function.
 
     The lanes and the results have `dtype`: float32, float64 or int32. The body returns a tuple if
     there are several `outputs`. It runs only while code is generated, once for each loop in it.
+    `features` are what its instructions need of the CPU beyond the ISA level, such as "gfni".
     """
-    decorate = partial(Elementwise, dtype=dtype, outputs=outputs)
+    decorate = partial(Elementwise, dtype=dtype, outputs=outputs, features=features)
     return decorate if body is None else decorate(body)
 
 

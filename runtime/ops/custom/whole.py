@@ -1,17 +1,18 @@
 """`custom_kernel`: a whole kernel, with its own loops and addresses."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, get_type_hints
 
 import numpy as np
 
-from jitgen.asm.arguments import ArgumentType
+from jitgen.asm.arguments import ArgumentType, Pointer
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.isa import Isa
 from jitgen.kernels.loops.elementwise import Body
 from jitgen.runtime.machine import cache
+from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View, Words
 from jitgen.runtime.ops.custom.definition import Definition
 
@@ -22,11 +23,19 @@ _MOST_SIGNATURES = 64
 class CustomKernel(Definition):
     """Call it with a value for each field of its arguments. An array stands for its address."""
 
-    def __init__(self, function: Callable[..., None], arguments: ArgumentType) -> None:
-        super().__init__(function)
+    def __init__(
+        self, function: Callable[..., None], arguments: ArgumentType, features: Sequence[str] = ()
+    ) -> None:
+        super().__init__(function, features=features)
         if len(self._positional) != 1:
             raise TypeError(f"{self._name} must take the assembler, then only keyword-only options")
         self._arguments, self._fields = arguments, get_type_hints(arguments)
+        self._pointers = {
+            name: extra
+            for name, hint in get_type_hints(arguments, include_extras=True).items()
+            for extra in getattr(hint, "__metadata__", ())
+            if isinstance(extra, Pointer)
+        }
         self._plain_types: set[tuple[type, ...]] = set()
 
     def __call__(self, *values: Any, **options: Any) -> None:
@@ -44,8 +53,11 @@ class CustomKernel(Definition):
         return plain
 
     def _plan(self, body: Body, steps: Steps, *values: Any) -> bool:
+        for name, value in zip(self._fields, values):
+            if name in self._pointers:
+                _check_array(steps, name, self._pointers[name], value)
         words = [_word(steps, *named, value) for named, value in zip(self._fields.items(), values)]
-        steps.run(cache.load(self._generate, body), [Words(words)], 0)
+        steps.run(cache.load(self._generate, body, self._target()), [Words(words)], 0)
         return True
 
     def _generate(self, body: Body, isa: Isa) -> Kernel:
@@ -54,11 +66,15 @@ class CustomKernel(Definition):
         return asm.finish()
 
 
-def custom_kernel(arguments: ArgumentType) -> Callable[[Callable[..., None]], CustomKernel]:
+def custom_kernel(
+    arguments: ArgumentType, *, features: Sequence[str] = ()
+) -> Callable[[Callable[..., None]], CustomKernel]:
     """Decorate a function that emits a kernel on an `Assembler`.
 
     `arguments` is a NamedTuple of `int` (addresses too) and `float` (float32) fields. The code is
     generated, cached and dispatched as jitgen's own is, but nothing checks what it does to memory.
+    A field of type `Annotated[int, Pointer(...)]` takes only an array that fits. `features` are
+    what the instructions need of the CPU beyond the ISA level, such as "popcnt".
     """
     is_struct = isinstance(arguments, type) and hasattr(arguments, "_fields")
     kinds = list(get_type_hints(arguments).values()) if is_struct else []
@@ -66,7 +82,7 @@ def custom_kernel(arguments: ArgumentType) -> Callable[[Callable[..., None]], Cu
         raise TypeError(
             f"arguments must be a NamedTuple of int and float fields; got {arguments!r}"
         )
-    return lambda function: CustomKernel(function, arguments)
+    return lambda function: CustomKernel(function, arguments, features)
 
 
 def _field(name: str, kind: type, value: Any) -> Any:
@@ -81,6 +97,15 @@ def _field(name: str, kind: type, value: Any) -> Any:
         raise TypeError(f"{name} must be {wanted}; got {value!r}") from None
     except OverflowError:
         raise ValueError(f"{name} must fit in a float32; got {value}") from None
+
+
+def _check_array(steps: Steps, name: str, pointer: Pointer, value: Any) -> None:
+    is_array = isinstance(value, View) and value.array and isinstance(value.array.value, np.ndarray)
+    if not is_array or value.dtype != NUMPY_TYPES[pointer.dtype]:
+        found = f"dtype {value.dtype}" if is_array else "a number"
+        raise TypeError(f"{name} must be an array of {pointer.dtype.numpy_name}; got {found}")
+    if pointer.written and not steps.is_writable(value):
+        raise ValueError(f"{name} is written to, but is read-only")
 
 
 def _word(steps: Steps, name: str, kind: type, value: Any) -> int:

@@ -61,7 +61,7 @@ def nest_for(space: Space, name: str, stores: Stores) -> Nest:
     for node in nodes:
         args = [new[arg] for arg in node.args]
         if node.op == REDUCE:
-            new[node] = reduction(reducer_of(node), renumbered(inner[node]), args)
+            new[node] = reduction(reducer_of(node), renumbered(inner[node]), args).replacing(node)
         elif node.op == VARIABLE:
             array = space.arrays[node]
             strides = {numbers[axis]: stride for axis, stride in array.strides.items()}

@@ -6,13 +6,14 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from jitgen.runtime.machine.dispatch import levels_named
 from jitgen.runtime.machine.launch import Launch, run_once
 from jitgen.runtime.ops.checks import real_array, writable
 from jitgen.runtime.ops.jit import captures, explaining, planner
@@ -57,6 +58,16 @@ class Jit(captures.Wrapper):
         capture = Capture()
         arguments = self._flattened(capture, args, out, kwargs)
         return explaining.explain(self._plan, arguments, capture.opaque)
+
+    def listing(
+        self, /, *args: Any, isa: str | Sequence[str] | None = None, format: str = "asm"
+    ) -> Any:
+        """The code that such a call runs, at any ISA level or levels. Nothing is computed."""
+        from jitgen.asm.listing import render
+        from jitgen.runtime.ops.dumping import kernels_of
+
+        call = functools.partial(self, *args)
+        return render([k for level in levels_named(isa) for k in kernels_of(call, level)], format)
 
     def __get__(self, owner: object, _type: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)

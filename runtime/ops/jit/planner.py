@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgen.origins import running_user_code
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.machine.symbols import Symbol
@@ -39,7 +40,9 @@ def plan(
 
     labels = [*header.parameters, *["argument"] * len(positional)]
     args, kwargs = map(given, labels, positional), {k: given(k, x) for k, x in named or ()}
-    returned = given("captured", function)(*args, **kwargs)
+    traced = given("captured", function)
+    with running_user_code():
+        returned = traced(*args, **kwargs)
     if returned is None:
         raise TypeError(f"{header.name} must return its results; got None")
 

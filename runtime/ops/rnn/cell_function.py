@@ -13,6 +13,7 @@ from jitgen.expr.graph import Node, variables
 from jitgen.expr.tracing import Element, TraceError, Tracer, result_node
 from jitgen.kernels.rnn.cell import Cell, diagonal, state
 from jitgen.kernels.rnn.custom import custom_cell, product_variables
+from jitgen.origins import running_user_code
 from jitgen.runtime.ops.checks import integer
 
 MAX_GATES = 16  # with the widest layer, offsets in a panel of weights still fit in 32 bits
@@ -118,7 +119,8 @@ def _trace(
     except TypeError as error:
         wanted = f"wx, uh, {states} state{'s' * (states > 1)}" + ", diagonals" * bool(diagonals)
         raise TypeError(f"{name} must take ({wanted}): {error}") from None
-    returned = function(*arguments)
+    with running_user_code():
+        returned = function(*arguments)
     if returned is None:
         raise TypeError(f"{name} must return its new states; got None")
     results = [*returned] if isinstance(returned, tuple | list | _Stacked) else [returned]

@@ -14,6 +14,7 @@ from jitgen.dtypes import BF16, F32, DType
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.steps import Steps
+from jitgen.runtime.machine.tracing import describing
 from jitgen.runtime.ops.checks import real_array
 from jitgen.runtime.ops.rnn import backprop, inputs, sweep
 from jitgen.runtime.ops.rnn.inputs import Layout, States
@@ -82,7 +83,7 @@ def forward(
             SequenceAt.of(scores),
             () if workspace is None else _record_addresses(spec, workspace, order),
         )
-        with Steps() as steps:
+        with Steps() as steps, describing((x, *states)):
             sweep.run_stack(steps, weights, order, operands)
     if written != target:
         y = _converted(weights, y, target)
@@ -123,12 +124,13 @@ def backward(
         for gradient in params.values():
             gradient.fill(0)
     if order.slots:
-        backprop.Backprop(weights, order, d_states, params).run(
-            _record_addresses(spec, workspace, order),
-            d_output,
-            None if dx is None else layout.time_major(dx),
-            None if d_attention is None else layout.time_major(d_attention),
-        )
+        with describing((d_output, *d_states)):
+            backprop.Backprop(weights, order, d_states, params).run(
+                _record_addresses(spec, workspace, order),
+                d_output,
+                None if dx is None else layout.time_major(dx),
+                None if d_attention is None else layout.time_major(d_attention),
+            )
     d_hx = layout.caller_states(spec, [order.unsort(state) for state in d_states], NUMPY_TYPES[F32])
     return Gradients(dx, d_hx, d_attention, params)
 

@@ -43,7 +43,7 @@ def test_verbose_logs_each_generation_and_call(switch_on, capfd):
     output, log = capfd.readouterr()
     generation = r"jitgen: generate double sse41 [\d.]+ ms \d+ bytes .*lanes=f32.*\n"
     assert not output and re.fullmatch(
-        generation + r"jitgen: call double sse41 [\d.]+ us\n" * 2, log
+        generation + r"jitgen: call double sse41 [\d.]+ us float32\[\d+]\n" * 2, log
     )
 
 
