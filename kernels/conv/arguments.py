@@ -30,7 +30,7 @@ class ConvArguments(NamedTuple):
     prefetches: int  # 0 for a call of one block, whose arrays may well be in the cache
     transformed_weights: int  # 0 for the direct method
     transformed_section_bytes: int
-    last_point_groups: int  # the tap groups whose weights at infinity are not zero
+    trips: int  # the address of a count for each phase and point, after which weights are zeros
     inputs_point_step: int
     products_point_step: int
     # Offsets in scratch.

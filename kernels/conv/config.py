@@ -14,6 +14,7 @@ from jitgen.kernels.gemm.tile import CACHE_LINE
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels
 
+_GROWTH_PER_POINT = 1.5
 _PLANAR_ROWS = 4
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
@@ -32,10 +33,19 @@ class ToomCook(NamedTuple):
     transforms: tuple[Transform, ...]  # for each spatial axis
     tap_groups: int  # each is transformed on its own, and lengthens the products' depth
     input_phases: int = 1  # of the last axis: its stride, if it is transformed
+    # The transforms amplify rounding, and short sums have less. So a tile may add up its products
+    # in runs of this depth, which divides the layer's.
+    run_depth: int = 0
 
     @property
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
+
+    @property
+    def error_growth(self) -> float:
+        """About how many times the direct method's rounding error the transforms have."""
+        points = [transform.points for transform in self.transforms if transform.points > 1]
+        return _GROWTH_PER_POINT ** (sum(points) - 4 * len(points) + 1)
 
     def __str__(self) -> str:
         used = " x ".join(str(transform) for transform in self.transforms if transform.points > 1)
@@ -216,6 +226,11 @@ class Pipeline(NamedTuple):
         """Narrow pixels are staged without gaps, so that a vector holds several tap groups."""
         method, tiling = self.config.layer.toom_cook, self.tiling
         return method.input_phases if method and tiling.depth < tiling.format.lanes else 1
+
+    @property
+    def loop_depth(self) -> int:
+        """The products at each point are counted in trips of this depth."""
+        return self.toom_cook.run_depth or self.adjacent_groups * self.tiling.depth
 
     @property
     def transformed_pitch(self) -> int:

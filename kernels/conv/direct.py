@@ -15,6 +15,8 @@ from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
 from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
 from jitgen.simd.vectors import Vec, Vectors
 
+_SHORT_PLANAR_TILE = 4  # vectors; fewer would wait for their latency as long
+
 
 class _Taps(NamedTuple):
     """The list of a piece's taps."""
@@ -44,7 +46,7 @@ class Direct:
         asm, item = self.asm, self.item
         asm.comment(f"direct method; lanes hold {self.tiling.path.value}")
         emit = {
-            Path.CHANNELS: self._across_channels,
+            Path.CHANNELS: self._across_bundle if self.tiling.bundle > 1 else self._across_channels,
             Path.DEPTHWISE: self._across_groups,
             Path.PLANAR: self._across_pixels,
             Path.SPREAD: self._gather_products,
@@ -59,9 +61,7 @@ class Direct:
         asm, tiling, listed = self.asm, self.tiling, self._list_pixels(piece)
         for first, columns in tiles.panels(asm, tiling, self.item.columns):
             counts, offset = tiles.lane_counts(columns, self.v.lanes), first * 4
-            number = first // tiling.panel
-            panel = number * asm.args["panel_bytes"] + self.item.weights()
-            own_channels = number * (tiling.depth * tiling.staged.size) if tiling.bundle > 1 else 0
+            panel = first // tiling.panel * asm.args["panel_bytes"] + self.item.weights()
             is_deep = tiling.panels > 1 and tiling.tap_bytes > 4 * CACHE_LINE
             next_panel = NextPanel(asm, panel, asm.args["panel_bytes"]) if is_deep else None
             for pixels, rows in tiles.pixel_tiles(asm, *listed, len(counts)):
@@ -77,9 +77,27 @@ class Direct:
                 for staged, weights in taps.each(panel):
                     if is_deep:
                         self.ahead.fetch(chunks)
-                    staged += own_channels
                     inputs = [row.at(staged) for row in rows]
                     tiles.add_channels(tile, tiling, inputs, staged, weights, next_panel)
+                self._store(tile, pixels, counts, offset)
+
+    def _across_bundle(self, piece: Piece, taps: _Taps) -> None:
+        """Each group is a panel. A tile's pixels take them all in turn, to use whole lines."""
+        asm, tiling, listed = self.asm, self.tiling, self._list_pixels(piece)
+        counts, first_panel = tiles.lane_counts(tiling.panel, self.v.lanes), self.item.weights()
+        for pixels, rows in tiles.pixel_tiles(asm, *listed, len(counts)):
+            groups = (
+                Cursor(asm.integer(0), [tiling.depth * tiling.staged.size]),
+                Cursor(asm.integer(0), [4 * tiling.panel]),
+                Cursor(first_panel, [asm.args["panel_bytes"]]),
+            )
+            for channels, offset, panel in walk(asm, [tiling.bundle], *groups):
+                tile = self._tile(len(rows), counts, offset)
+                self.ahead.fetch(tiles.chunks_per_tap(tile, tiling))
+                for staged, weights in taps.each(panel):
+                    staged += channels
+                    inputs = [row.at(staged) for row in rows]
+                    tiles.add_channels(tile, tiling, inputs, staged, weights)
                 self._store(tile, pixels, counts, offset)
 
     def _across_groups(self, piece: Piece, taps: _Taps) -> None:
@@ -138,8 +156,8 @@ class Direct:
 
         for columns in self.item.widths():
             written = strip.copy()
-            for pixels in asm.range(start, last + 4, 4 * format.columns, "tiles"):
-                tile = Tile(asm, format, columns, format.vectors, initial)
+            for pixels, vectors in self._planar_tiles(start, last + 4):
+                tile = Tile(asm, format, columns, vectors, initial)
                 for staged, weights in taps.each(panel):
                     staged += pixels
                     self.ahead.fetch(tiles.chunks_per_tap(tile, self.tiling))
@@ -147,7 +165,7 @@ class Direct:
                         first = weights.at(step * self.tiling.step_bytes)
                         tile.add_group(
                             [first + 4 * channel for channel in range(columns)],
-                            [staged.at(vector * v.width) for vector in range(format.vectors)],
+                            [staged.at(vector * v.width) for vector in range(vectors)],
                         )
                         staged += plane
                 target = written.copy()
@@ -158,6 +176,18 @@ class Direct:
                     target += plane
                 written += 4 * format.columns
             self._scatter(piece, columns, strip, plane)
+
+    def _planar_tiles(self, start: Int, stop: Int) -> Iterator[tuple[Int, int]]:
+        """Generate a `for` body for each width of tile: (its first pixel, its vectors)."""
+        asm, format = self.asm, self.format
+        for pixels in asm.range(start, stop, 4 * format.columns, "tiles"):
+            if format.vectors <= _SHORT_PLANAR_TILE:
+                yield pixels, format.vectors
+                continue
+            with asm.when(stop - pixels <= _SHORT_PLANAR_TILE * format.width):
+                yield pixels, _SHORT_PLANAR_TILE
+            with asm.otherwise():
+                yield pixels, format.vectors
 
     def _scatter(self, piece: Piece, columns: int, strip: Int, plane: Int) -> None:
         asm = self.asm

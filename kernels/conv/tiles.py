@@ -45,7 +45,7 @@ def row_tiles(
 
     The last tile may reach past the end.
     """
-    sizes, taken = [rows * row_bytes for rows in _heights(vectors, asm.isa)], asm.integer()
+    sizes, taken = [rows * row_bytes for rows in heights(vectors, asm.isa)], asm.integer()
     for start in asm.range(first, end, taken, "tiles"):
         left = end - start
         taken.set(sizes[0])
@@ -115,6 +115,8 @@ def depth_steps(
 ) -> Iterator[int]:
     """Generate a `for` body for each step along the depth, counted from the two addresses."""
     unroll = min(4, max(1, _PRODUCTS_PER_TRIP // _products(tile)))
+    if tiling.steps * _products(tile) <= 2 * _PRODUCTS_PER_TRIP:
+        unroll = tiling.steps
     trips, rest = divmod(tiling.steps, unroll)
     with tile.asm.repeat(trips, "depth", align=True):
         if next_panel:
@@ -139,7 +141,7 @@ def _products(tile: Tile) -> int:
     return len(tile.sums) * len(tile.sums[0]) * tile.format.left_bytes // 4
 
 
-def _heights(vectors: int, isa: Isa) -> tuple[int, ...]:
+def heights(vectors: int, isa: Isa) -> tuple[int, ...]:
     """The rows of a full tile of this width, then of the tiles that finish a list of pixels."""
     if vectors <= (2 if isa.avx512 else 1):
         return MAX_TILE_ROWS, 4

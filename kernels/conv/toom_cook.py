@@ -6,9 +6,10 @@ Transformed weights are `[group][section][phase][point][panel][tap group][depth]
 import math
 from collections.abc import Iterator
 
+from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
-from jitgen.asm.scalars import Int, Integer
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Pipeline
@@ -73,6 +74,8 @@ def _compute(item: Item, ahead: Prefetcher) -> Int:
         phases *= axis["phases"]
     weights = item.section * args["transformed_section_bytes"] + args["transformed_weights"]
 
+    trips = args.trips
+
     def finished(sums: Iterator[Vec], offset: Int) -> Iterator[Vec]:
         biases, total = v.load(bias.at(offset)), None
         for value in sums:
@@ -84,7 +87,7 @@ def _compute(item: Item, ahead: Prefetcher) -> Int:
     for phase in asm.range(0, phases, name="phases"):
         transforms = TileTransforms(item, phase)
         transforms.inputs_to_points()
-        _multiply(item, ahead, weights, transforms.count())
+        _multiply(item, ahead, weights, trips, transforms.count())
         poison = v.load(saved_poison)
         bias, scales = (item.channel * 4 + args[field] for field in ("bias", "scales"))
         transforms.points_to_sums(finished)
@@ -92,39 +95,58 @@ def _compute(item: Item, ahead: Prefetcher) -> Int:
     return any_bits(asm, saved_poison, v.width)
 
 
-def _multiply(item: Item, ahead: Prefetcher, weights: Int, count: Int) -> None:
-    """Multiply `count` tiles at every point. `weights` moves on to the next phase's."""
+def _multiply(item: Item, ahead: Prefetcher, weights: Int, trips: Int, count: Int) -> None:
+    """Multiply `count` tiles at every point. `weights` and `trips` move on to the next phase's."""
     asm, pipeline, method = item.asm, item.pipeline, item.pipeline.toom_cook
     asm.comment("one matrix product at each point")
-    tiling = pipeline.tiling._replace(depth=pipeline.tiling.depth * pipeline.adjacent_groups)
+    tiling = pipeline.tiling._replace(depth=pipeline.loop_depth)
     size, pitch = pipeline.transformed_panel_bytes, pipeline.transformed_pitch
     is_cached = method.points * tiling.panels * size <= _CACHED_WEIGHTS_BYTES
     inputs, products = item.block.scratch("point_inputs"), item.block.scratch("point_products")
     inputs_bytes = count * pitch
-    for point in asm.range(0, method.points, name="points"):
-        groups: Integer = method.tap_groups // pipeline.adjacent_groups
-        if groups != 1:
-            groups = asm.integer(groups)
-            groups.set_if(point == method.points - 1, asm.args["last_point_groups"])
+    with asm.repeat(method.points, "points"):
+        point_trips = asm.integer(trips.at())
         panel, end = weights.copy(), inputs + inputs_bytes
         for first, columns in tiles.panels(asm, tiling, item.columns):
             vectors, target = -(-columns // tiling.format.lanes), first * 4 + products
             next_panel = None if is_cached else NextPanel(asm, panel, size)
             for row, height in tiles.row_tiles(asm, inputs, end, pitch, vectors):
-                tile = Tile(asm, tiling.format, height, vectors)
                 if next_panel:
                     next_panel.start_tile()
                 ahead.fetch(chunks_per_tile(pipeline, height))
                 left, right = row.copy(), panel.copy()
-                with asm.repeat(groups, "tap_groups"):
-                    rows = [left.at(index, pitch) for index in range(height)]
+                rows = [left.at(index, pitch) for index in range(height)]
+                for tile in _trips(item, point_trips, target, height, vectors):
                     tiles.add_channels(tile, tiling, rows, left, right, next_panel)
-                for index, sums in enumerate(tile.sums):
-                    for vector, total in enumerate(sums):
-                        offset = index * pipeline.products_pitch + vector * tile.v.width
-                        tile.v.store(target.at(offset), total)
                 target += height * pipeline.products_pitch
             panel += size
         weights += size * (tiling.section // tiling.panel)
+        trips += FIELD_BYTES
         inputs += asm.args["inputs_point_step"]
         products += asm.args["products_point_step"]
+
+
+def _trips(item: Item, trips: Int, target: Int, height: int, vectors: int) -> Iterator[Tile]:
+    """Generate a `for` body that adds one trip to a tile, whose total is then at `target`."""
+    asm, pipeline = item.asm, item.pipeline
+    tile = Tile(asm, pipeline.tiling.format, height, vectors)
+    totals = [
+        (target.at(row * pipeline.products_pitch + vector * tile.v.width), total)
+        for row, sums in enumerate(tile.sums)
+        for vector, total in enumerate(sums)
+    ]
+    if not pipeline.toom_cook.run_depth:
+        with asm.repeat(trips, "trips"):
+            yield tile
+    else:
+        for trip in asm.range(0, trips, name="runs"):
+            with asm.when(trip > 0, "first_run"):
+                for place, total in totals:
+                    tile.v.store(place, total)
+                    tile.v.op("XORPS", total, total, into=total)
+            yield tile
+            with asm.when(trip > 0, "first_run"):
+                for place, total in totals:
+                    total += tile.v.load(place)
+    for place, total in totals:
+        tile.v.store(place, total)

@@ -30,7 +30,6 @@ _PAIRS = {
     12: "3/8 3/4 1 4/3 5/2",
 }
 MOST_POINTS = max(_PAIRS)
-_GROWTH_PER_POINT = 1.5
 
 
 class Transform(NamedTuple):
@@ -46,20 +45,13 @@ class Transform(NamedTuple):
     def points(self) -> int:
         return self.outputs + self.taps - 1
 
-    @property
-    def error_growth(self) -> float:
-        """About how many times the direct method's rounding error it has."""
-        return _GROWTH_PER_POINT ** max(0, self.points - 3)
-
     def input_matrix(self) -> Matrix:
         """B. A point's row is the monic polynomial whose roots are the other finite points."""
         return _input_matrix(self.points)
 
     def weight_matrix(self) -> Matrix:
         """G, which also takes the interpolation's divisions."""
-        points, rows = _finite_points(self.points), _evaluation(self.points, self.taps)
-        divisors = [math.prod(p - other for other in points if other != p) for p in points]
-        return [[entry / divisor for entry in row] for row, divisor in zip(rows, [*divisors, 1])]
+        return _weight_matrix(self.points, self.taps)
 
     def output_matrix(self) -> Matrix:
         """A."""
@@ -116,6 +108,13 @@ def _evaluation(count: int, terms: int) -> Matrix:
     """A row of powers for each point. At infinity, only the highest is left."""
     rows = [[point**power for power in range(terms)] for point in _finite_points(count)]
     return [*rows, [_ZERO] * (terms - 1) + [_ONE]]
+
+
+@cache
+def _weight_matrix(count: int, taps: int) -> Matrix:
+    points, rows = _finite_points(count), _evaluation(count, taps)
+    divisors = [math.prod(point - other for other in points if other != point) for point in points]
+    return [[entry / divisor for entry in row] for row, divisor in zip(rows, [*divisors, 1])]
 
 
 @cache

@@ -176,6 +176,27 @@ def convolution(rng):
     return Call(pick(rng, jitgen.conv_transpose, by_layer), arguments | {"post_ops": ()})
 
 
+def forward_convolution(rng):
+    def by_layer(x, out=None, **arguments):
+        return jitgen.Conv(**arguments)(x, out)
+
+    arguments = _convolution_arguments(rng)
+    rank, (channels, _, *kernel) = arguments["x"].ndim - 2, arguments["weight"].shape
+    arguments["weight"] = values(
+        rng, 6 * arguments["groups"], channels // arguments["groups"], *kernel
+    )
+    arguments |= {"padding": [2] * rank, "padding_mode": pick(rng, "zeros", "replicate")}
+    return Call(pick(rng, jitgen.conv, by_layer), arguments | {"algorithm": "auto", "pre_ops": ()})
+
+
+def backward_weights(rng):
+    arguments = dict(forward_convolution(rng).arguments)
+    arguments["grad_output"] = jitgen.conv(**arguments)
+    arguments["weight_shape"] = arguments.pop("weight").shape
+    del arguments["pre_ops"]
+    return Call(jitgen.conv_backward_weights, arguments, takes_out=False)
+
+
 def fused_convolution(rng):
     def call(x, weight, operand, out=None):
         chain = [Binary("mul", operand)] + [Accumulate(0)] * (out is not None)
@@ -224,6 +245,8 @@ OPERATORS = [
     new_layer,
     postgemm,
     convolution,
+    forward_convolution,
+    backward_weights,
     fused_convolution,
     backward_data,
     trans,

@@ -6,6 +6,7 @@ of one image, so that no result depends on the batch. Costs count vector multipl
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 
 from jitgen.dtypes import F32
@@ -15,24 +16,28 @@ from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
 from jitgen.runtime.machine.symbols import smaller
 from jitgen.runtime.ops.conv.geometry import Dimension
 
-# Rounding error grows with the transforms, and with the square root of the products' depth.
-# These bounds on the two keep it under about 1e-5 and 2e-4 of the largest output.
-ERROR_BOUNDS = {"highest": 300, "high": 5000}
+# Rounding error grows with the transforms, and with the square root of the sums' depth. These
+# bounds on the two keep it to about 1e-5 and 2e-4 of the largest output.
+ERROR_BOUNDS = {"highest": 500, "high": 8000}
 
+_TRANSFORMS_DEPTH = 100  # the transforms themselves round as much as a sum this deep
 _MOST_OUTPUTS, _MOST_TAPS = 8, 7  # of a transform
 _MOST_KERNEL_TAPS = 1024
 _MOST_INTERLEAVED = 64  # tiles that a dilation interleaves, and so puts in one block
+_SHORTEST_RUN, _LONGEST_RUN = 32, 1024
 _FEWEST_TILES = 4  # of an image: the rows of the shortest register tile
-_PASS_COST = 6  # of transforming one vector at one point along one axis
+_PASS_COST = 4  # of transforming one vector at one point along one axis
 _COPY_COST = 5  # of staging or finishing one vector
 _UNCACHED_ROWS = 6  # fetching weights from memory takes as long as using them for this many rows
 _STORE_COST = 5  # of starting and storing one vector of a register tile
+_RUN_COST = 3  # of adding it to what earlier runs have stored
 _WORTH_IT = 1.08  # the least gain
 # Within this factor of the best, fewer points are chosen for their smaller error and, where there
 # are many weights, for their smaller size.
-_CLOSE_ENOUGH, _MANY_WEIGHTS = (1.015, 1.05), 2**20
+_CLOSE_ENOUGH, _MANY_WEIGHTS = (1.01, 1.04), 2**20
 # Networks shrink an image as they widen it: a typical side, times the channels, for each rank.
-_SIDE_TIMES_CHANNELS = (2**17, 3584, 1024)
+_SIDE_TIMES_CHANNELS = (2**17, 4096, 1024)
+_SIDE_FACTORS = (1 / 2, 7 / 16, 1, 7 / 8, 2, 7 / 4)  # sides tend to be 7 or 8 times a power of two
 
 
 def with_best_algorithm(
@@ -40,20 +45,25 @@ def with_best_algorithm(
 ) -> Layer:
     """`depth` is that of the sums of products, if it is not the layer's own."""
     taps = math.prod(d.taps for d in dimensions)
-    if layer.path is not Path.CHANNELS or layer.weights != F32 or taps > _MOST_KERNEL_TAPS:
+    is_huge = max(taps, math.prod(d.phases for d in dimensions)) > _MOST_KERNEL_TAPS
+    if layer.path is not Path.CHANNELS or layer.weights != F32 or is_huge:
         return layer
-    side = max(4, _SIDE_TIMES_CHANNELS[len(dimensions) - 1] // min(layer.depth, layer.columns))
+    typical = _SIDE_TIMES_CHANNELS[len(dimensions) - 1] / min(layer.depth, layer.columns)
+    sides = [max(4, round(typical * factor)) for factor in _SIDE_FACTORS]
     costs: dict[ToomCook, float] = {}
     for transforms in product(*map(_transforms, dimensions)):
         used = [d.spacing for d, each in zip(dimensions, transforms) if each.points > 1]
         if not 1 <= len(used) <= 2 or math.prod(used) > _MOST_INTERLEAVED:
             continue
         method = method_of(dimensions, transforms)
-        growth = math.prod([each.error_growth for each in transforms])
-        if growth * math.sqrt(depth or method.tap_groups * layer.depth) <= ERROR_BOUNDS[precision]:
-            tiles = math.prod([(side + (m - 1) / 2) / m for m, _ in transforms])
-            costs[method] = _tile_cost(layer, method, dimensions, isa) * (tiles + _UNCACHED_ROWS)
-    direct = _direct_cost(layer, isa) * taps * (side ** len(dimensions) + _UNCACHED_ROWS)
+        deepest = (ERROR_BOUNDS[precision] / method.error_growth) ** 2 - _TRANSFORMS_DEPTH
+        if (depth or method.tap_groups * layer.depth) > deepest:
+            if depth or not (run := _longest_run(layer.depth, int(deepest))):
+                continue
+            method = method._replace(run_depth=run)
+        rows = _rows_per_pixel(tuple([m for m, _ in transforms]), *sides)
+        costs[method] = _tile_cost(layer, method, dimensions, isa) * rows
+    direct = _direct_cost(layer, isa) * taps * _rows_per_pixel((1,) * len(dimensions), *sides)
     least = min(costs.values(), default=direct)
     if least * _WORTH_IT >= direct:
         return layer
@@ -91,12 +101,6 @@ def tap_groups(dimension: Dimension, transform: Transform) -> tuple[int, int]:
     return -(-dimension.phase_taps // (input_phases * transform.taps)), input_phases
 
 
-def short_groups(dimension: Dimension, transform: Transform) -> int:
-    """The tap groups that lack their last tap, and so have no weights at infinity."""
-    runs, input_phases = tap_groups(dimension, transform)
-    return min(runs * input_phases * transform.taps - dimension.phase_taps, input_phases)
-
-
 def tile_positions(dimension: Dimension, transform: Transform) -> int:
     """The positions that a tile covers, together with those that interleave with it."""
     return transform.outputs * dimension.spacing if transform.points > 1 else 1
@@ -113,6 +117,21 @@ def _transforms(dimension: Dimension) -> Iterator[Transform]:
             yield from (Transform(outputs, group) for outputs in range(2, most + 1))
 
 
+@lru_cache(maxsize=1024)
+def _rows_per_pixel(tile: tuple[int, ...], *sides: int) -> float:
+    """How often each weight is used or fetched, summed over square images of these sides."""
+    return sum(
+        (math.prod([-(-side // outputs) for outputs in tile]) + _UNCACHED_ROWS) / side ** len(tile)
+        for side in sides
+    )
+
+
+def _longest_run(depth: int, most: int) -> int:
+    """A divisor of the depth, or 0 if none is long enough."""
+    sizes = range(min(depth, most, _LONGEST_RUN), _SHORTEST_RUN - 1, -1)
+    return next((size for size in sizes if depth % size == 0), 0)
+
+
 def _direct_cost(layer: Layer, isa: Isa) -> int:
     """Of one tap at one position."""
     return layer.depth * -(-4 * layer.columns // isa.vector_bytes)
@@ -123,12 +142,23 @@ def _tile_cost(layer: Layer, method: ToomCook, dimensions: Sequence[Dimension], 
     lanes, points, groups = isa.vector_bytes // 4, method.points, method.tap_groups
     adjacent = method.input_phases if layer.depth < lanes else 1
     inputs, sums = -(-adjacent * layer.depth // lanes), -(-layer.columns // lanes)
-    slabs = points * groups
-    if len(dimensions) == 1 and groups > adjacent:
-        slabs -= short_groups(dimensions[0], method.transforms[0])
+    phases = math.prod([d.phases for d in dimensions])
+    slabs = math.prod(map(_slabs, dimensions, method.transforms))
+    if groups > 1 and (adjacent > 1 or len(dimensions) > 1):  # their zeros do not all come last
+        slabs = phases * points * groups
     passes = sum(each.points > 1 for each in method.transforms)
     sections = -(-layer.columns // WIDEST_SECTION)
-    cost = (slabs * layer.depth + points * _STORE_COST) * sums
+    cost = points * _STORE_COST * sums
     cost += points * passes * _PASS_COST * (sections * groups // adjacent * inputs + sums)
     cost += math.prod([m for m, _ in method.transforms]) * _COPY_COST * (inputs + sums)
-    return math.prod([d.phases for d in dimensions]) * cost
+    runs = layer.depth // method.run_depth if method.run_depth else 0
+    return phases * cost + slabs * (layer.depth + runs * _RUN_COST) * sums
+
+
+@lru_cache(maxsize=1024)
+def _slabs(dimension: Dimension, transform: Transform) -> int:
+    """An axis's tap groups at all points of all phases. One that is short has none at infinity."""
+    runs, input_phases = tap_groups(dimension, transform)
+    room = runs * input_phases * transform.taps
+    short = sum(min(room - len(taps), input_phases) for taps in dimension.taps_by_phase())
+    return dimension.phases * transform.points * runs * input_phases - short

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jitgen.isa import Isa
+from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Path, Pipeline, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
 from jitgen.kernels.conv.transforms import Transform
@@ -15,7 +17,6 @@ from jitgen.runtime.ops.conv.geometry import Dimension
 _FEWEST_ROWS = 48  # positions or Toom-Cook tiles, each of which uses every weight once
 _LARGEST_BLOCK_BYTES = 2**21  # allowed where a smaller block would have too few rows
 _LARGEST_BLOCK_COST = tuning.SLICE_COST // 4
-_TILE_ROWS = 6
 _MOST_RESTAGING = 64  # how many times its own length a block's window may be
 
 
@@ -68,7 +69,7 @@ class BlockRule(NamedTuple):
         return cuts
 
 
-def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> BlockRule:
+def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -> BlockRule:
     tiling, spreads = pipeline.tiling, pipeline.tiling.path is Path.SPREAD
     size = ENTRY_BYTES + _position_bytes(pipeline, dimensions)
     cost = math.prod(d.taps for d in dimensions) * tiling.depth * tiling.section
@@ -86,14 +87,16 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> BlockRul
             least = min((8 if spreads else 2) * overlap, max(side, overlap // _MOST_RESTAGING))
             axes.append(AxisRule(d, fewest=max(1, least), reach=d.reach))
     if len(dimensions) == 1:
-        axes[1] = axes[1]._replace(multiple=min(_TILE_ROWS, positions))
+        rows = tiles.heights(tiling.format.vectors, isa)[0]
+        axes[1] = axes[1]._replace(multiple=min(rows, positions))
     return BlockRule(tuple(axes), positions, fewest)
 
 
-def toom_cook_rule(pipeline: Pipeline, direct: BlockRule) -> BlockRule:
+def toom_cook_rule(pipeline: Pipeline, direct: BlockRule, isa: Isa) -> BlockRule:
     """Blocks take whole tiles, and the windows that those read."""
     method, axes = pipeline.config.layer.toom_cook, [direct.axes[0]]
     assert method is not None
+    rows = tiles.heights(pipeline.tiling.format.vectors, isa)[0]
     for axis, transform in zip(direct.axes[1:], method.transforms, strict=True):
         d, unit = axis.dimension, algorithms.tile_positions(axis.dimension, transform)
         taps = math.prod(algorithms.tap_groups(d, transform)) * transform.taps
@@ -101,13 +104,13 @@ def toom_cook_rule(pipeline: Pipeline, direct: BlockRule) -> BlockRule:
             firsts = [d.shift(taps[0]) for taps in d.taps_by_phase() if taps]
             axis = axis._replace(reach=max(firsts) - d.shift(0) + (taps - 1) * d.spacing)
         multiple = unit
-        if len(method.transforms) == 1 and math.lcm(_TILE_ROWS, d.spacing) <= _FEWEST_ROWS:
-            multiple = math.lcm(_TILE_ROWS, d.spacing) * transform.outputs
+        if len(method.transforms) == 1 and math.lcm(rows, d.spacing) <= _FEWEST_ROWS:
+            multiple = math.lcm(rows, d.spacing) * transform.outputs
         axes.append(axis._replace(unit=unit, multiple=multiple, fewest=round_up(axis.fewest, unit)))
     tile = math.prod(transform.outputs for transform in method.transforms)
     size = tile * _position_bytes(pipeline, [axis.dimension for axis in axes])
     size += method.points * (pipeline.transformed_pitch + pipeline.products_pitch)
-    fewest = max(_TILE_ROWS, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
+    fewest = max(rows, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
     return BlockRule(tuple(axes), tile * max(cache_bytes() // size, fewest), tile * fewest // 2)
 
 

@@ -59,13 +59,16 @@ class Describer:
         self.config, self.dimensions, self.target = config, dimensions, target
         self.pipeline = pipeline = pipeline_for(config, target.isa)
         self.weights = WeightLayout(pipeline, dimensions, target)
-        self._direct_rule = self._toom_cook_rule = blocking.direct_rule(pipeline, dimensions)
+        self._direct_rule = self._toom_cook_rule = blocking.direct_rule(
+            pipeline, dimensions, target.isa
+        )
         transforms = [Transform()] * (config.rank + 1)
         if method := config.layer.toom_cook:
-            self._toom_cook_rule = blocking.toom_cook_rule(pipeline, self._direct_rule)
+            self._toom_cook_rule = blocking.toom_cook_rule(pipeline, self._direct_rule, target.isa)
             transforms[1:] = method.transforms
         _, tap_steps = _box([1, *(d.taps for d in dimensions)], self.weights.tap_step)
-        self._kept: list[arrays.Array] = []
+        self._trips = self.weights.trips()
+        self._kept: list[arrays.Array] = []  # the tables that the axes point into
         self._tables = [*map(self._tabulate, self._direct_rule.axes, transforms, tap_steps)]
 
     def _result(self, views: Sequence[View]) -> View:
@@ -122,7 +125,7 @@ class Describer:
             *(places.packed, places.bias, places.scales, self.weights.panel_bytes, plane_bytes),
             blocks - 1,
             places.transformed if transforms else 0,
-            *(self.weights.transformed_section_bytes, self.weights.last_point_groups),
+            *(self.weights.transformed_section_bytes, arrays.address(self._trips)),
             *(*point_steps, *offsets, *records),
         ]
         return Description(arguments, round_up(end, COUNTER_BYTES), sections * blocks)

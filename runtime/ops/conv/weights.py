@@ -51,15 +51,11 @@ class WeightLayout:
         self.tap_step = 4 * layer.columns if tiling.path is Path.SPREAD else tiling.tap_bytes
         self.panel_bytes = taps * packed.tap_bytes * (packed.panels // tiling.panels)
         self._packed_bytes = round_up(tiling.groups * tiling.panels * self.panel_bytes, CACHE_LINE)
-        self.transformed_section_bytes = self.last_point_groups = 0
+        self.transformed_section_bytes = 0
         if method := layer.toom_cook:
             slabs = math.prod(d.phases for d in dimensions) * method.points
             section_bytes = tiling.section // tiling.panel * pipeline.transformed_panel_bytes
             self.transformed_section_bytes = slabs * section_bytes
-            groups = method.tap_groups
-            if len(dimensions) == 1:  # the short groups, whose last taps are zeros, come last
-                groups -= algorithms.short_groups(dimensions[0], method.transforms[0])
-            self.last_point_groups = -(-groups // pipeline.adjacent_groups)
 
     def nbytes(self, *, transformed: bool = True) -> int:
         tiling = self._pipeline.tiling
@@ -154,14 +150,24 @@ class WeightLayout:
     def _ones(self) -> Array:
         return np.ones(self._channels, np.float32)
 
+    def trips(self) -> Array:
+        """For each phase and point, the trips that leave out only tap groups of zeros."""
+        if not self.transformed_section_bytes:
+            return np.zeros(0, np.int64)
+        method, pipeline = self._pipeline.toom_cook, self._pipeline
+        points, groups = np.divmod(self._terms[0], method.tap_groups)
+        used = np.zeros(len(self._slab_offsets()) // method.tap_groups, np.int64)
+        np.maximum.at(used, points, groups + 1)
+        return -(-used * pipeline.tiling.depth // pipeline.loop_depth)
+
     @cached_property
     def _to_points(self) -> Array:
-        slabs, taps, factors = self._terms()
+        slabs, taps, factors = self._terms
         return _combinations(self._slab_offsets(), slabs, taps * self.tap_step, factors)
 
     @cached_property
     def _from_points(self) -> Array:
-        slabs, taps, factors = self._terms()
+        slabs, taps, factors = self._terms
         order, offsets = np.argsort(taps, kind="stable"), np.arange(taps.max() + 1) * self.tap_step
         return _combinations(
             offsets, taps[order], self._slab_offsets()[slabs[order]], factors[order]
@@ -174,6 +180,7 @@ class WeightLayout:
         points = np.arange(0, self.transformed_section_bytes, tiling.section // tiling.panel * size)
         return np.add.outer(points, np.arange(0, size, size // method.tap_groups)).ravel()
 
+    @cached_property
     def _terms(self) -> tuple[Array, Array, Array]:
         """The transform as a sparse matrix: each entry's slab, its tap and its factor."""
         method = self._pipeline.toom_cook

@@ -90,6 +90,7 @@ CALLS = {
     "trans": lambda: [jitgen.conv_bwd_trans(random(3, 5, 35), 16, ((1, 1), (2, 1)))],
     "reduce": lambda: [jitgen.sum(random(9, 70, 3), axis) for axis in (None, 0, 1, 2)],
     "conv": lambda: [jitgen.conv_transpose(random(2, 5, 4, 6), random(5, 19, 3, 3), stride=2)],
+    "toom-cook": lambda: [jitgen.conv(random(1, 32, 60), random(32, 32, 5))],
     "gru": lambda: training_step(jitgen.GRU),
     "int8": lambda: jitgen.GRU(9, 21, rng=0).quantize(random(3, 5, 9))(random(3, 5, 9)),
     "stream": lambda: [jitgen.LSTM(9, 21, rng=0).stream()(random(1, 9))],

@@ -48,6 +48,8 @@ def use_transforms(monkeypatch):
                 for d, transform in zip(dimensions, transforms, strict=True)
             )
             method = algorithms.method_of(dimensions, chosen)
+            if layer.depth % 16 == 0:
+                method = method._replace(run_depth=4)
             return layer._replace(toom_cook=method if method.points > 1 else None)
 
         for module in core, weight_gradient:

@@ -20,7 +20,7 @@ def check_random_problem(rng, use_transforms, place):
     if rank == 3 or (rank == 2 and rng.random() < 0.3):
         transforms[rng.integers(rank)] = Transform()
     use_transforms(*transforms)
-    channels = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 8, 136), (3, 2, 3), (1, 1, 20)][
+    channels = [(1, 5, 16), (1, 19, 70), (2, 3, 29), (1, 16, 136), (3, 2, 3), (1, 1, 20)][
         rng.integers(6)
     ]
     if rng.random() < 0.5:
