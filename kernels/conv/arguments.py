@@ -15,13 +15,6 @@ COUNTER_BYTES = 128  # apart, so that threads do not write one pair of cache lin
 
 
 class ConvArguments(NamedTuple):
-    # An item is one section of one block. Each thread starts on its own share of them.
-    member: int
-    threads: int
-    first_item: int
-    items: int
-    counters: int  # the address of how many are taken from each share, which starts as zero
-    scratch: int  # this thread's own, which starts with the staged input
     weights: int
     bias: int  # with room for a vector after the last channel
     scales: int
@@ -43,6 +36,13 @@ class ConvArguments(NamedTuple):
     pixels: int
     taps: int
     chunks: int
+    # An item is one section of one block. Each thread starts on its own share of them.
+    member: int = 0
+    threads: int = 1
+    first_item: int = 0
+    items: int = 0
+    counters: int = 0  # the address of how many are taken from each share, which starts as zero
+    scratch: int = 0  # this thread's own, which starts with the staged input
 
 
 class Axis(NamedTuple):

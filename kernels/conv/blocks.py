@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from jitgen.asm.arguments import ArgumentType, layout, offset_of
+from jitgen.asm.arguments import FIELD_BYTES, ArgumentType, layout, offset_of
 from jitgen.asm.assembler import Arguments, Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
@@ -115,14 +115,12 @@ class Block:
     def _list_segments(self) -> None:
         asm = self.asm
         asm.comment("along each axis, list the runs of positions that take the same taps")
-        positions = asm.local(32)
+        positions = asm.local(4 * FIELD_BYTES)
         append(asm, asm.address_of(positions), self.positions)
         for index in asm.range(0, len(self.axes), name="axes"):
             address = index * layout(Axis).size + asm.argument_address + self.axes[0].offset
-            axis, position = (
-                Arguments(Axis, address),
-                asm.integer(asm.address_of(positions).at(index, 8)),
-            )
+            axis = Arguments(Axis, address)
+            position = asm.integer(asm.address_of(positions).at(index, FIELD_BYTES))
             end, extent = asm.args.scratch + axis["segments"], _extent(axis, position)
             for number in asm.range(0, extent.at_most(axis["phases"]), name="phases"):
                 count = divided_up(extent - number, axis.phases)

@@ -9,7 +9,7 @@ from jitgen.dtypes import F32
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.blocks import Piece
 from jitgen.kernels.conv.config import Path
-from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, advanced, walk, write_list
+from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, walk, write_list
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
 from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
@@ -148,15 +148,14 @@ class Direct:
         """
         asm, format, v = self.asm, self.format, self.v
         plane, panel = asm.args.plane_bytes, self.item.weights()
-        strip, start = self.block.scratch("strip"), piece.staged.start
-        last = advanced(start, [count - 1 for count in piece.pixels], piece.staged.steps)
+        strip = self.block.scratch("strip")
+        to_strip = strip - piece.staged.start
 
         def initial(v: Vectors, channel: int, _vector: int) -> Vec:
             return v.broadcast(self.bias.at(channel, 4)) if self.starts_from_bias else v.zeros()
 
         for columns in self.item.widths():
-            written = strip.copy()
-            for pixels, vectors in self._planar_tiles(start, last + 4):
+            for pixels, vectors in self._planar_tiles(piece):
                 tile = Tile(asm, format, columns, vectors, initial)
                 for staged, weights in taps.each(panel):
                     staged += pixels
@@ -168,26 +167,34 @@ class Direct:
                             [staged.at(vector * v.width) for vector in range(vectors)],
                         )
                         staged += plane
-                target = written.copy()
+                target = pixels + to_strip
                 for channel, sums in enumerate(tile.sums):
                     for vector, total in enumerate(sums):
                         finished = self._finished(total, 0, 4 * channel)
                         finished.v.store(target.at(vector * v.width), finished)
                     target += plane
-                written += 4 * format.columns
             self._scatter(piece, columns, strip, plane)
 
-    def _planar_tiles(self, start: Int, stop: Int) -> Iterator[tuple[Int, int]]:
+    def _planar_tiles(self, piece: Piece) -> Iterator[tuple[Int, int]]:
         """Generate a `for` body for each width of tile: (its first pixel, its vectors)."""
-        asm, format = self.asm, self.format
-        for pixels in asm.range(start, stop, 4 * format.columns, "tiles"):
-            if format.vectors <= _SHORT_PLANAR_TILE:
-                yield pixels, format.vectors
-                continue
-            with asm.when(stop - pixels <= _SHORT_PLANAR_TILE * format.width):
-                yield pixels, _SHORT_PLANAR_TILE
-            with asm.otherwise():
-                yield pixels, format.vectors
+        asm, format, steps = self.asm, self.format, piece.staged.steps
+        asm.comment("rows that lie close together are taken as one")
+        *outer, width = (count.copy() for count in piece.pixels)
+        length = (width - 1) * steps[-1] + 4
+        for count, step in reversed([*zip(outer, steps)]):
+            with asm.when(length * 2 + 4 * format.columns >= step, "far_apart"):
+                length += (count - 1) * step
+                count.set(1)
+        for (start,) in walk(asm, outer, piece.staged):
+            stop = start + length
+            for pixels in asm.range(start, stop, 4 * format.columns, "tiles"):
+                if format.vectors <= _SHORT_PLANAR_TILE:
+                    yield pixels, format.vectors
+                    continue
+                with asm.when(stop - pixels <= _SHORT_PLANAR_TILE * format.width):
+                    yield pixels, _SHORT_PLANAR_TILE
+                with asm.otherwise():
+                    yield pixels, format.vectors
 
     def _scatter(self, piece: Piece, columns: int, strip: Int, plane: Int) -> None:
         asm = self.asm

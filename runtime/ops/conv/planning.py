@@ -12,7 +12,7 @@ from jitgen.runtime.machine.sharing import slices
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.machine.symbols import larger, smaller
 from jitgen.runtime.ops.conv import algorithms
-from jitgen.runtime.ops.conv.describing import Describer
+from jitgen.runtime.ops.conv.describing import Describer, Description
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 
@@ -40,25 +40,35 @@ class ConvPlanner:
             tuning.threads_worth(cost, threads.usable()),
             self.weights.addresses(weights),
         )
-        arguments, own_bytes, items = self._describer.describe(views, places, members, transforms)
-        sharing = ItemSharing(steps, self.function, int(smaller(members, items)), own_bytes)
-        cost = (cost + items * own_bytes) // sharing.members
+        description = self._describer.describe(views, places, members, transforms)
+        items = description.items
+        sharing = ItemSharing(steps, self.function, description, int(smaller(members, items)))
+        cost = (cost + items * description.scratch_bytes) // sharing.members
         together = larger(sharing.members, items // (cost // tuning.SLICE_COST + 1))
         for first, stop in slices(items, together) if cost > tuning.SLICE_COST else [(0, items)]:
-            sharing.run(first, stop, arguments, cost)
+            sharing.run(first, stop, cost)
 
 
 class ItemSharing:
     """Threads that share a kernel's items, each with scratch of its own."""
 
-    def __init__(self, steps: Steps, function: Function, members: int, own_bytes: int) -> None:
-        self._steps, self._function, self.members = steps, function, members
-        self._counters = steps.scratch(members * (COUNTER_BYTES + own_bytes))
-        first = self._counters + members * COUNTER_BYTES
-        self._scratch = [first + member * own_bytes for member in range(members)]
+    def __init__(
+        self, steps: Steps, function: Function, description: Description, members: int
+    ) -> None:
+        self._steps, self._function, self._description = steps, function, description
+        self.members = members
+        self._counters = steps.scratch(members * (COUNTER_BYTES + description.scratch_bytes))
 
-    def run(self, first: int, stop: int, arguments: Sequence[int], cost: int) -> None:
-        self._steps.clear(self._counters, self.members * COUNTER_BYTES)
-        shared = self.members, first, stop - first, self._counters
-        tasks = [(member, *shared, own, *arguments) for member, own in enumerate(self._scratch)]
+    def run(self, first: int, stop: int, cost: int, further: Sequence[int] = ()) -> None:
+        """Run these items. `further` arguments follow the description's."""
+        (arguments, records, scratch_bytes, _), members = self._description, self.members
+        self._steps.clear(self._counters, members * COUNTER_BYTES)
+        shared = arguments._replace(
+            threads=members, first_item=first, items=stop - first, counters=self._counters
+        )
+        start = self._counters + members * COUNTER_BYTES
+        tasks = [
+            (*shared._replace(member=n, scratch=start + n * scratch_bytes), *records, *further)
+            for n in range(members)
+        ]
         self._steps.run(self._function, tasks, smaller(cost, tuning.SLICE_COST))

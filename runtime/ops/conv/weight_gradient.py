@@ -107,17 +107,18 @@ def _sum(steps: Steps, describer: Describer, views: list[View], flag: int, resul
     most_parts = max(1, min(-(-_WANTED_ITEMS // sections), _MOST_SUMS_BYTES // part_bytes))
     start = steps.scratch(weights.nbytes(transformed=False) + most_parts * part_bytes)
     places, cost = weights.addresses(start), describer.cost(views)
-    arguments, own_bytes, items = describer.describe(views, places, members=1, transforms=True)
-    blocks = items // sections
+    description = describer.describe(views, places, members=1, transforms=True)
+    blocks = description.items // sections
     parts = larger(1, smaller(most_parts, blocks // _BLOCKS_PER_PART) // 2 * 2)
     members = int(smaller(tuning.threads_worth(cost, threads.usable()), parts * sections))
     function = cache.load(weight_gradient.generate, describer.config, describer.target)
-    sharing = ItemSharing(steps, function, members, own_bytes)
-    cost, longest = (cost + items * own_bytes) // members, -(-blocks // parts)
+    sharing = ItemSharing(steps, function, description, members)
+    cost = (cost + description.items * description.scratch_bytes) // members
+    longest = -(-blocks // parts)
     together = larger(1, longest // (cost // tuning.SLICE_COST + 1))
     for span in slices(longest, together) if cost > tuning.SLICE_COST else [(0, longest)]:
         taken = weight_gradient.Parts(parts, blocks, *span)
-        sharing.run(0, parts * sections, [*arguments, *taken], cost)
+        sharing.run(0, parts * sections, cost, taken)
     weights.unpack(steps, places, parts, flag, result)
 
 

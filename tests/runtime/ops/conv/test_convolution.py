@@ -167,3 +167,13 @@ def test_offsets_past_two_gigabytes(columns, last):
     assert min(x.nbytes, y.nbytes) > 2**31
     expected = oracle.transposed(ending, weight, stride=stride)
     assert_close((np.moveaxis(y, -1, 1) if last else y)[..., -expected.shape[-1] :], expected)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape"),
+    [((1, 1, 2), (1, 1, 5000)), ((5, 3, 2, 3), (3, 2, 15, 15)), ((2, 4, 3, 3, 3), (4, 1, 7, 7, 7))],
+)
+def test_a_kernel_larger_than_the_input(guard, x_shape, weight_shape):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, *x_shape), normal(rng, *weight_shape)
+    assert_close(jitgen.conv_transpose(guard(x), weight), oracle.transposed(x, weight))
