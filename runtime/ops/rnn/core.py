@@ -50,7 +50,7 @@ def forward(
 ) -> tuple[Array, Any]:
     """Return `y` and `h_n`. A `workspace` of `workspace_bytes` is filled for `backward`.
 
-    `h_n` has y's float type.
+    `h_n` has y's float type, but for a `quantized_state`.
     An `unpadded_layout` takes the place of `lengths`, for x, y and attention without padding.
     """
     spec, x = weights.spec, real_array("x", x)
@@ -91,6 +91,12 @@ def forward(
         plain_out[...] = y
     state_type = NUMPY_TYPES[target if target.is_float else F32]
     h_n = layout.caller_states(spec, [order.unsort(state) for state in states], state_type)
+    if spec.quantized_state:
+        h_n = (
+            (quantized_h(weights, h_n[0]), *h_n[1:])
+            if len(states) > 1
+            else quantized_h(weights, h_n)
+        )
     return y if out is None else out, h_n
 
 
@@ -170,7 +176,20 @@ def _can_write(out: Array | None, *read: Array | None) -> bool:
 
 
 def _converted(weights: Weights, y: Array, dtype: DType) -> Array:
-    if not dtype.is_float:
-        scale, shift = weights.parameters[f"hidden_quantization_l{weights.spec.layers - 1}"]
-        y = np.clip(np.rint(np.nan_to_num(y * scale + shift)), *dtype.limits)
-    return y.astype(NUMPY_TYPES[dtype])
+    if dtype.is_float:
+        return y.astype(NUMPY_TYPES[dtype])
+    return _quantized(weights, y, weights.spec.layers - 1)
+
+
+def quantized_h(weights: Weights, h: Array) -> Array:
+    """An int8 layer's final `h`, with each layer's part on that layer's state scale."""
+    parts = enumerate(np.split(h, weights.spec.layers))
+    return np.concatenate([_quantized(weights, part, layer) for layer, part in parts])
+
+
+def _quantized(weights: Weights, values: Array, layer: int) -> Array:
+    dtype = weights.spec.activations
+    assert dtype is not None
+    scale, shift = weights.parameters[f"hidden_quantization_l{layer}"]
+    codes: Array = np.clip(np.rint(np.nan_to_num(values * scale + shift)), *dtype.limits)
+    return codes.astype(NUMPY_TYPES[dtype])

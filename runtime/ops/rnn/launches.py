@@ -80,6 +80,8 @@ def _plan_call(weights: Weights, steps: Steps, x: View, hx: Any, attention: View
     h_n: list[Any] = finals
     if target.is_float and target != F32:
         h_n = [steps.after(np.ndarray.astype, final, y.dtype) for final in finals]
+    if spec.quantized_state:
+        h_n = [steps.after(core.quantized_h, weights, finals[0]), *finals[1:]]
     return y, tuple(h_n) if len(h_n) > 1 else h_n[0]
 
 

@@ -155,7 +155,9 @@ class _Layer:
         shift: float | None = None,
         activations: DTypeLike = "uint8",
         per_channel: bool = True,
+        weight_scales: quantize.WeightScales = None,
         quantized_output: bool = False,
+        quantized_state: bool = False,
     ) -> Self:
         """An int8 copy, calibrated on a typical call, or with one `scale` and `shift` for all."""
         weights, codes = self._launches.weights, type_named("activations", activations, (U8, S8))
@@ -164,8 +166,12 @@ class _Layer:
         if (calibration_input is None) == (scale is None) or (scale is None and shift is not None):
             raise TypeError("quantize takes either calibration_input, or scale and shift")
         spec = quantize.quantized_spec(
-            weights.spec, codes, flag("quantized_output", quantized_output)
+            weights.spec,
+            codes,
+            flag("quantized_output", quantized_output),
+            flag("quantized_state", quantized_state),
         )
+        chosen = quantize.chosen_scales(spec, weight_scales)
         if calibration_input is not None:
             ranges = quantize.observed_ranges(weights, calibration_input, hx, lengths, attention)
             operands = {name: quantize.covering(seen, codes) for name, seen in ranges.items()}
@@ -176,7 +182,11 @@ class _Layer:
         else:
             raise TypeError(f"scale and shift must be numbers; got {scale!r} and {shift!r}")
         stored = quantize.quantized_parameters(
-            spec, weights.parameters, operands, per_channel=flag("per_channel", per_channel)
+            spec,
+            weights.parameters,
+            operands,
+            per_channel=flag("per_channel", per_channel),
+            weight_scales=chosen,
         )
         small = copy.copy(self)
         small._launches = Launches(state_dict.load(spec, stored))

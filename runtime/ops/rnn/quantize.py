@@ -15,13 +15,16 @@ from jitgen.runtime.ops.rnn.weights import Weights
 FORMAT_VERSION = 1
 _MATRICES = ("weight_ih", "weight_hh", "weight_hr")
 
+WeightScales = ArrayLike | Mapping[str, ArrayLike] | None
 Range = tuple[float, float]
 UNIT_RANGE = (-1.0, 1.0)
 
 
-def quantized_spec(spec: Spec, activations: DType, quantized_output: bool) -> Spec:
+def quantized_spec(spec: Spec, activations: DType, output: bool, state: bool) -> Spec:
     cell = spec.cell._replace(weights=S8)
-    return spec._replace(cell=cell, activations=activations, quantized_output=quantized_output)
+    return spec._replace(
+        cell=cell, activations=activations, quantized_output=output, quantized_state=state
+    )
 
 
 def operand_names(spec: Spec) -> list[str]:
@@ -30,7 +33,7 @@ def operand_names(spec: Spec) -> list[str]:
     return [f"{name}_quantization_l{layer}" for layer in range(spec.layers) for name in operands]
 
 
-def stored_form(spec: Spec) -> dict[str, tuple[tuple[int, ...], type]]:
+def stored_form(spec: Spec, quantized_state: bool) -> dict[str, tuple[tuple[int, ...], type]]:
     """The shape and type of each entry of an int8 layer's state dict."""
     form: dict[str, tuple[tuple[int, ...], type]] = {}
     for name, shape in spec.parameter_shapes().items():
@@ -38,7 +41,8 @@ def stored_form(spec: Spec) -> dict[str, tuple[tuple[int, ...], type]]:
         if name.startswith(_MATRICES):
             form[f"{name}_scale"] = shape[:1], np.float32
     form |= dict.fromkeys(operand_names(spec), ((2,), np.float32))
-    flags = "activations_signed", "quantized_output", "format_version"
+    flags = ["activations_signed", "quantized_output", "format_version"]
+    flags += ["quantized_state"] * quantized_state  # if it is left out, jitgen 0.1.0 reads the rest
     return form | dict.fromkeys(flags, ((), np.int64))
 
 
@@ -56,12 +60,40 @@ def covering(bounds: Range, activations: DType) -> tuple[float, float]:
     return scale, activations.limits[0] + round(-low * scale)
 
 
+def chosen_scales(spec: Spec, given: WeightScales) -> dict[str, Array]:
+    """A scale for each row of the matrices that the caller has chosen them for."""
+    rows = {n: s[0] for n, s in spec.parameter_shapes().items() if n.startswith(_MATRICES)}
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        labelled = {name: (f"weight_scales[{name!r}]", value) for name, value in given.items()}
+    else:
+        shared = real_array("weight_scales", given)
+        names = [name for name in rows if not (shared.ndim and name.startswith("weight_hr"))]
+        labelled = dict.fromkeys(names, ("weight_scales", shared))
+    chosen = {}
+    for name, (label, value) in labelled.items():
+        if name not in rows:
+            raise ValueError(f"weight_scales may name {', '.join(rows)}; got {name!r}")
+        with np.errstate(over="ignore"):
+            scales = real_array(label, value).astype(np.float32)
+        if scales.shape not in ((), (rows[name],)):
+            raise ValueError(
+                f"{label} must be a number or have shape ({rows[name]},); got {scales.shape}"
+            )
+        if not (np.isfinite(scales) & (scales > 0)).all():
+            raise ValueError(f"{label} must be positive and finite in float32; got {value!r}")
+        chosen[name] = np.broadcast_to(scales, rows[name])
+    return chosen
+
+
 def quantized_parameters(
     spec: Spec,
     parameters: Mapping[str, Array],
     operands: Mapping[str, tuple[float, float]],
     *,
     per_channel: bool,
+    weight_scales: Mapping[str, Array] | None = None,
 ) -> dict[str, Array]:
     """The state dict of the int8 layer `spec`."""
     result = {}
@@ -73,11 +105,15 @@ def quantized_parameters(
             largest = np.abs(values).max(axis=1)
             largest = largest if per_channel else np.full_like(largest, largest.max())
             scales = np.float32(127) / np.where(largest > 1e-30, largest, np.float32(1))
-            result[name] = np.rint(values * scales[:, None]).astype(np.int8)
+            scales = (weight_scales or {}).get(name, scales)
+            with np.errstate(over="ignore"):
+                result[name] = np.rint(values * scales[:, None]).clip(*S8.limits).astype(np.int8)
             result[f"{name}_scale"] = scales
     result |= {name: np.array(operands[name], np.float32) for name in operand_names(spec)}
     result["activations_signed"] = np.array(spec.activations == S8, np.int64)
     result["quantized_output"] = np.array(spec.quantized_output, np.int64)
+    if spec.quantized_state:
+        result["quantized_state"] = np.array(1, np.int64)
     result["format_version"] = np.array(FORMAT_VERSION, np.int64)
     return result
 

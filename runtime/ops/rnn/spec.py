@@ -30,6 +30,7 @@ class Spec(NamedTuple):
     activations: DType | None = None  # u8 or s8, with int8 weights
     quantized_output: bool = False
     cell_options: tuple[tuple[str, Any], ...] = ()  # the checked arguments that chose the cell
+    quantized_state: bool = False  # whether h_n's first part has the activations' type
 
     @property
     def directions(self) -> int:

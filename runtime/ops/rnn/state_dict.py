@@ -28,7 +28,7 @@ def load(spec: Spec, stored: StateDict) -> Weights:
     dtype: Any = NUMPY_TYPES[spec.cell.weights]
     form: Mapping[str, tuple[tuple[int, ...], Any]]
     if spec.activations:
-        form = quantize.stored_form(spec)
+        form = quantize.stored_form(spec, "quantized_state" in stored)
         if (version := stored.get("format_version", 1)) != quantize.FORMAT_VERSION:
             raise ValueError(f"format_version is {version}; this jitgen reads version 1")
     elif "format_version" in stored:
@@ -52,7 +52,8 @@ def load(spec: Spec, stored: StateDict) -> Weights:
     if spec.activations:
         quantize.check_scales(parameters)
         activations = S8 if parameters["activations_signed"] else U8
-        spec = quantize.quantized_spec(spec, activations, bool(parameters["quantized_output"]))
+        output, state = (bool(parameters.get(f"quantized_{part}")) for part in ("output", "state"))
+        spec = quantize.quantized_spec(spec, activations, output, state)
     return Weights(spec, parameters)
 
 

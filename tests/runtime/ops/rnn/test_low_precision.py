@@ -243,3 +243,73 @@ def test_low_precision_streams_carry_exact_states():
 def test_errors(act, error, message):
     with pytest.raises(error, match=message):
         act(GRU(2, 3), np.ones((4, 1, 2)))
+
+
+@pytest.mark.parametrize("activations", ["uint8", "int8"])
+@pytest.mark.parametrize("kind", [GRU, LSTM])
+def test_a_quantized_final_state(kind, activations):
+    layer = kind(7, 17, 2, bidirectional=True, rng=0)
+    x = Problem(layer, 5, 3).x
+    plain = layer.quantize(x, activations=activations)
+    small = layer.quantize(x, activations=activations, quantized_state=True)
+    loaded, stored = kind(7, 17, 2, bidirectional=True, dtype="int8"), small.state_dict()
+    loaded.load_state_dict(stored)
+    pairs = np.repeat([stored[f"hidden_quantization_l{n}"] for n in (0, 1)], 2, axis=0)
+    limits = np.iinfo(activations)
+    for options in {}, {}, {}, {"lengths": [2, 5, 0]}:  # the third call is replayed
+        h, *c = as_tuple(plain(x, **options)[1])
+        codes = [np.rint(part * scale + shift) for part, (scale, shift) in zip(h, pairs)]
+        for each in small, loaded, pickle.loads(pickle.dumps(small)):
+            found, *rest = as_tuple(each(x, **options)[1])
+            assert found.dtype == activations
+            np.testing.assert_array_equal(found, np.clip(codes, limits.min, limits.max))
+            np.testing.assert_array_equal(rest, c)
+    loaded.load_state_dict(plain.state_dict())
+    assert as_tuple(loaded(x)[1])[0].dtype == np.float32
+
+
+def test_an_lstm_resumes_exactly_from_a_quantized_state():
+    x = np.random.default_rng(0).standard_normal((8, 7), np.float32)
+    small = LSTM(7, 17, 2, rng=0).quantize(x, quantized_state=True)
+    np.testing.assert_array_equal(small(x[3:], small(x[:3])[1])[0], small(x)[0][3:])
+
+
+PER_ROW = np.linspace(100, 900, 68, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (600, {"ih": 600, "hh": 600, "hr": 600}),
+        (PER_ROW, {"ih": PER_ROW, "hh": PER_ROW}),
+        ({"weight_hh_l0": PER_ROW, "weight_hr_l0": 64}, {"hh": PER_ROW, "hr": 64}),
+    ],
+)
+def test_the_callers_weight_scales(given, expected):
+    layer = LSTM(7, 17, proj_size=5, rng=0)
+    problem = Problem(layer, 3, 4)
+    problem.layer = layer.quantize(scale=40, shift=128, weight_scales=given)
+    stored, automatic = problem.layer.state_dict(), layer.quantize(scale=40).state_dict()
+    for part in "ih", "hh", "hr":
+        name = f"weight_{part}_l0"
+        scales = stored[f"{name}_scale"]
+        np.testing.assert_array_equal(scales, expected.get(part, automatic[f"{name}_scale"]))
+        codes = np.rint(layer.state_dict()[name] * scales[:, None])
+        np.testing.assert_array_equal(stored[name], codes.clip(-128, 127))
+    assert stored["weight_hh_l0"].min() == -128
+    assert_within(results(problem), problem.expected(int8_product), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        (0, ValueError, "weight_scales must be positive and finite"),
+        (1e39, ValueError, "weight_scales must be positive and finite"),
+        ([1, 2], ValueError, r"weight_scales must be a number or have shape \(15,\)"),
+        ({"bias_ih_l0": 1}, ValueError, "may name weight_ih_l0, weight_hh_l0; got 'bias_ih_l0'"),
+        ({"weight_ih_l0": "big"}, TypeError, r"weight_scales\['weight_ih_l0'\]"),
+    ],
+)
+def test_bad_weight_scales_are_named(given, error, message):
+    with pytest.raises(error, match=message):
+        GRU(3, 5).quantize(scale=1, weight_scales=given)
