@@ -19,7 +19,7 @@ from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.dispatch import chosen_target, target
 from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.machine.threads import hosts
-from jitgen.runtime.machine.tracing import describing, observers
+from jitgen.runtime.machine.tracing import observers
 
 Planner = Callable[..., Any]
 
@@ -104,8 +104,7 @@ class Launch:
 
 def run_once(plan: Planner, *arguments: Any) -> Any:
     """Plan and run a call in Python, for one that is not worth a launch."""
-    with describing(arguments):
-        return Steps().take(plan, arguments)
+    return Steps().take(plan, arguments)
 
 
 def _sizes(value: Any) -> Hashable:

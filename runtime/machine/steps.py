@@ -15,6 +15,7 @@ from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.runtime.machine import arrays, threads
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.symbols import example
+from jitgen.runtime.machine.tracing import describing
 
 Task = Sequence[Any]  # a kernel's arguments, and then any integers that it reads after them
 
@@ -98,7 +99,7 @@ class Steps:
 
     def take(self, plan: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """What `plan` returns, with arrays in place of views."""
-        with self:
+        with self, describing(arguments):
             result = self._finish(plan(self, *self._wrap(arguments)))
         return self._retry(*arguments) if self._retry else result
 
