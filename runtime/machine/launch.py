@@ -77,6 +77,13 @@ class Launch:
         result = tree.replay(arguments, chosen_target(), hosts.get(), threads._requested)
         return self._record(arguments) if result is None else result
 
+    def replay(self, arguments: tuple[Any, ...]) -> Any:
+        """The result, or None unless a trace fits. Its guards check the arguments' types too."""
+        if observers:
+            return None
+        tree = self._tree
+        return tree.replay(arguments, chosen_target(), hosts.get(), threads._requested)
+
     def cache_clear(self) -> None:
         self._tree = _NO_TRACES
 

@@ -1,11 +1,15 @@
 """Loading and storing an operand's elements, however it lies under the lanes."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
-from jitgen.dtypes import BOOL
+from jitgen.dtypes import BOOL, U8
 from jitgen.expr import elements
 from jitgen.expr.elements import Elements
+from jitgen.kernels.loops.nest import packs
 from jitgen.kernels.loops.nest.config import Operand, Role
 from jitgen.kernels.loops.strided import Stride, copy_element, gather
 from jitgen.simd import conversion
@@ -28,7 +32,33 @@ class Access:
             return elements.broadcast(v, self._address.at(), self._dtype)
         return v.holding(self._dtype).broadcast(self._address.at(), self._operand.stored)
 
-    def load(self, span: Span) -> Elements:
+    def loads(self, spans: Sequence[Span]) -> list[Callable[[], Elements]]:
+        """What emits each span's load. The part that they share is emitted now."""
+        if self._operand.role is Role.ARRAY or self._stride is not None:
+            return [partial(self._load, span) for span in spans]
+        lanes = spans[0].v.holding(self._dtype)
+        first = lanes.broadcast(self._address + spans[0].index)
+        numbers = (range(span.ahead, span.ahead + lanes.lanes) for span in spans)
+        return [partial(first.__add__, lanes.table(each, "lane_numbers")) for each in numbers]
+
+    def load_pack(self, span: Span, count: int) -> list[Elements]:
+        """Of the pack that starts with this operand. All lanes must be active."""
+        raws = packs.unpack(self._asm, self._in_pack(span, count), count, span.v.lanes, self._size)
+        return [self._unpacked(span.v, raw) for raw in raws]
+
+    def store_pack(self, span: Span, values: Sequence[Elements]) -> None:
+        v, stored = span.v, self._operand.stored
+        lanes = v.holding(elements.lane_type(self._dtype))
+        raw = Vectors(self._asm, U8, max(16, v.lanes * self._size))
+        numbers = (Vec(lanes, elements.as_numbers(value, lanes).register) for value in values)
+        narrowed = (conversion.narrow(each, U8 if stored == BOOL else stored) for each in numbers)
+        arrays = [Vec(raw, register.resized(raw.width)) for register in narrowed]
+        packs.pack(self._asm, self._in_pack(span, len(values)), arrays, v.lanes, self._size)
+
+    def _in_pack(self, span: Span, count: int) -> Memory:
+        return self._address.at(span.index * count, self._size) + span.ahead * count * self._size
+
+    def _load(self, span: Span) -> Elements:
         asm, v, size = self._asm, span.v, self._size
         if self._operand.role is not Role.ARRAY:
             return self._count(span)
@@ -68,9 +98,6 @@ class Access:
 
     def _count(self, span: Span) -> Vec:
         lanes = span.v.holding(self._dtype)
-        if self._stride is None:
-            ahead = lanes.table(range(span.ahead, span.ahead + lanes.lanes), "lane_numbers")
-            return lanes.broadcast(self._address + span.index) + ahead
         first, stride = self._first(span)
         numbers = lanes.table(range(lanes.lanes), "lane_numbers")
         return lanes.broadcast(first) + lanes.broadcast(stride) * numbers

@@ -44,12 +44,22 @@ class Operand(NamedTuple):
     contiguous: tuple[int, ...] = ()  # those of its axes that have lanes and no gaps
 
 
+class Pack(NamedTuple):
+    """Operands whose elements take turns, without a gap, along an axis that has lanes."""
+
+    axis: int
+    variables: tuple[Node, ...]
+
+
 class NestConfig(NamedTuple):
     name: str
     loops: tuple[Loop, ...]  # around the stores, outermost first
     operands: tuple[Operand, ...]
     stores: tuple[tuple[Node, Node], ...]  # an operand's variable, and its value
     axes: int  # how many, with those of the reductions
+    packs: tuple[Pack, ...] = ()
+    # A target and a node: a reduction that computes the node stores it there, for `stores` to load.
+    saved: tuple[tuple[Node, Node], ...] = ()
 
 
 @cache

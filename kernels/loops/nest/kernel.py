@@ -32,8 +32,7 @@ def generate(config: NestConfig, isa: Isa) -> Kernel:
         _run_reductions(scope, values)
         for n, lowering in scope.lowered(values):
             # Every load comes before any store, so a target may be an input too.
-            for target, value in zip(targets, [*map(lowering.value, values)]):
-                scope.access(target).store(scope.spans[n], value)
+            scope.store(n, {target: lowering.value(value) for target, value in config.stores})
     return asm.finish()
 
 
@@ -103,6 +102,9 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
         for shape in shapes
     ]
 
+    config = scope.nest.config
+    is_row = bool(lanes) and config.loops[-1:] == (last,) and not outer
+    saved = [pair for pair in config.saved if is_row and pair[1] in scope.needed(terms)]
     controls = group[0].args[reducers[0].words :]
     roles = {scope.nest.operands[variable].role: scope.addresses[variable] for variable in controls}
     limit, flag = roles.get(Role.LIMIT), roles.get(Role.FLAG) if stops_early else None
@@ -117,6 +119,7 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
                 _run_reductions(body, terms)
                 for n, lowering in body.lowered(terms):
                     v = body.spans[n].v
+                    body.store(n, {target: lowering.value(node) for target, node in saved})
                     for node, each in zip(group, totals[0 if lanes else n]):
                         term = tuple(map(lowering.value, terms_of(node)))
                         each.add(n if lanes else 0, term, v if lanes and v.tail else None)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitgen.asm.assembler import Assembler
@@ -11,8 +10,9 @@ from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F64
 from jitgen.expr import elements
+from jitgen.expr.elements import Elements
 from jitgen.expr.graph import VARIABLE, Node, ordered
-from jitgen.expr.lower import Binding, Lowering
+from jitgen.expr.lower import LONG_CHAIN, Binding, Lowering
 from jitgen.kernels.loops.nest.access import Access
 from jitgen.kernels.loops.nest.config import (
     REDUCE,
@@ -35,7 +35,7 @@ class Nest:
     """What all of a kernel's scopes share."""
 
     def __init__(self, asm: Assembler, config: NestConfig) -> None:
-        self.asm, self.dependence = asm, Dependence()
+        self.asm, self.config, self.dependence = asm, config, Dependence()
         self.operands = {operand.variable: operand for operand in config.operands}
         self._numbers = {variable: n for n, variable in enumerate(self.operands)}
 
@@ -74,15 +74,35 @@ class Scope(NamedTuple):
         return Access(nest.asm, operand, self.addresses[variable], stride)
 
     def lowered(self, roots: Sequence[Node]) -> Iterator[tuple[int, Lowering]]:
-        """A `for` body for each span, interleaved. The roots' reductions must be known."""
+        """A `for` body for each span. The roots' reductions must be known."""
         known, nodes = self.values[0], self.needed(roots)
         loaded = [node for node in nodes if node.op == VARIABLE and node not in known]
         moving = [node for node in loaded if self.vector_axis in axes_of(node)]
         shared = {x: self.access(x).broadcast(self.spans[0].v) for x in loaded if x not in moving}
-        for n in self.nest.asm.interleaved(range(len(self.spans))):
-            span = self.spans[n]
-            loads: dict[Node, Binding] = {x: partial(self.access(x).load, span) for x in moving}
-            yield n, Lowering(span.v, self.values[n] | shared | loads)
+        packs = self._packs(moving)
+        packed = {variable for pack in packs for variable in pack}
+        loads = {x: self.access(x).loads(self.spans) for x in moving if x not in packed}
+        # The CPU overlaps short chains by itself, and they then need fewer registers.
+        is_long = any(instructions([node]) >= LONG_CHAIN for node in nodes if node not in known)
+        turns = range(len(self.spans))
+        for n in self.nest.asm.interleaved(turns) if is_long else turns:
+            bindings: dict[Node, Binding] = {x: each[n] for x, each in loads.items()}
+            for pack in packs:
+                bindings.update(zip(pack, self.access(pack[0]).load_pack(self.spans[n], len(pack))))
+            yield n, Lowering(self.spans[n].v, self.values[n] | shared | bindings)
+
+    def store(self, span: int, values: Mapping[Node, Elements]) -> None:
+        """Each target's value."""
+        left = dict(values)
+        for pack in self._packs(values):
+            self.access(pack[0]).store_pack(self.spans[span], [*map(left.pop, pack)])
+        for target, value in left.items():
+            self.access(target).store(self.spans[span], value)
+
+    def _packs(self, variables: Iterable[Node]) -> list[tuple[Node, ...]]:
+        """Those that lie whole among these variables, and that whole vectors can move."""
+        given, packs = set(variables), () if self.spans[0].v.tail else self.nest.config.packs
+        return [each for axis, each in packs if axis == self.vector_axis and given >= set(each)]
 
 
 class Walk:

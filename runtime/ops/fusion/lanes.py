@@ -21,7 +21,7 @@ from jitgen.kernels.loops.nest.config import (
 from jitgen.kernels.loops.reduce.reducer import Reducer
 from jitgen.runtime.ops.fusion.space import Space
 
-_LONGEST_UNROLLED = 4
+LONGEST_UNROLLED = 4
 _MOST_UNROLLED_COST = 512
 _WORTH_UNROLLING = 32  # elements on the other axes
 
@@ -56,7 +56,7 @@ def is_unrolled(
     space: Space, axis: int, others: set[int] | frozenset[int], roots: Sequence[Node]
 ) -> bool:
     """Whether each step along the axis is to have its own code, and another axis the lanes."""
-    if space.lengths[axis] > _LONGEST_UNROLLED or space.extent(others) < _WORTH_UNROLLING:
+    if space.lengths[axis] > LONGEST_UNROLLED or space.extent(others) < _WORTH_UNROLLING:
         return False
     cost = instructions(space.dependence.along(axis, roots))
     return int(space.lengths[axis]) * cost <= _MOST_UNROLLED_COST

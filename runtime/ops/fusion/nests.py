@@ -1,6 +1,6 @@
 """One loop nest as a run of its kernel: its config, its arguments and its tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitgen.expr.graph import VARIABLE, Node, ordered
@@ -10,6 +10,8 @@ from jitgen.kernels.loops.nest.config import (
     Loop,
     NestConfig,
     Operand,
+    Pack,
+    Role,
     axes_of,
     element,
     instructions,
@@ -33,6 +35,7 @@ class Stores(NamedTuple):
     axes: Sequence[int]
     targets: Sequence[Node]
     values: Sequence[Node]
+    saved: Sequence[tuple[Node, Node]] = ()  # as `NestConfig` has them
 
 
 class Nest(NamedTuple):
@@ -71,10 +74,47 @@ def nest_for(space: Space, name: str, stores: Stores) -> Nest:
             arrays.append(array._replace(strides=strides))
         else:
             new[node] = node.with_args(args)
-    pairs = tuple([(new[target], new[value]) for target, value in zip(*stores[1:])])
-    config = NestConfig(name, renumbered(own), tuple(operands), pairs, len(numbers))
+    pairs, saved = (
+        tuple([(new[target], new[value]) for target, value in each])
+        for each in (zip(stores.targets, stores.values), stores.saved)
+    )
+    named = {operand.variable: array for operand, array in zip(operands, arrays)}
+    packs = [
+        pack
+        for axis in sorted(map(numbers.__getitem__, with_lanes))
+        for pack in _packs(axis, named)
+    ]
+    config = NestConfig(
+        name, renumbered(own), tuple(operands), pairs, len(numbers), (*packs,), saved
+    )
     work = space.work(stores.values, stores.axes)
     return Nest(config, [space.lengths[axis] for axis in numbers], arrays, work)
+
+
+def _packs(axis: int, arrays: Mapping[Node, Strided]) -> Iterator[Pack]:
+    apart = {
+        variable: array
+        for variable, array in arrays.items()
+        if array.role is Role.ARRAY and array.strides.get(axis, 0) > array.unit
+    }
+
+    def follower(first: Node, place: int) -> Node | None:
+        array = apart[first]
+        wanted = first.dtype, array.stored, array.strides, array.address + place * array.unit
+        found = (x for x, a in apart.items() if (x.dtype, a.stored, a.strides, a.address) == wanted)
+        return next(found, None)
+
+    for first in [*apart]:
+        if (
+            first in apart
+            and apart[first].strides[axis] <= lanes.LONGEST_UNROLLED * apart[first].unit
+        ):
+            count, rest = divmod(int(apart[first].strides[axis]), apart[first].unit)
+            followers = (follower(first, place) for place in range(1, count))
+            members = first, *(each for each in followers if each is not None)
+            if len(members) == count and not rest:
+                yield Pack(axis, members)
+                apart = {x: array for x, array in apart.items() if x not in members}
 
 
 def run(steps: Steps, nest: Nest) -> None:

@@ -29,6 +29,7 @@ from jitgen.runtime.ops.fusion.nests import Nest, Stores
 from jitgen.runtime.ops.fusion.space import Space, Strided
 
 _WORTH_STORING = 4  # instructions, and repetitions of them
+_WORTH_SAVING = 12  # instructions that take longer than a store and a load
 _LARGE = 2**17  # elements of a reduction that is worth cutting
 _PART_ELEMENTS, _MOST_PARTS = 2**15, 256
 _PART_ALIGNMENT = 64
@@ -46,7 +47,7 @@ class Schedule:
         space, count = self._space, len(stores.targets)
         axes, roots = space.merged(stores.axes, [*stores.targets, *self._updated(stores.values)])
         targets, values = roots[:count], roots[count:]
-        while len(axes) > 1 and lanes.is_unrolled(space, axes[-1], set(axes[:-1]), values):
+        while axes and lanes.is_unrolled(space, axes[-1], self._other_lanes(axes, values), values):
             axis = axes.pop()
             targets, values = (
                 [x for n in range(space.lengths[axis]) for x in space.reindexed(xs, axis, n, {})]
@@ -62,6 +63,12 @@ class Schedule:
         label = f"scratch{len(self._space.arrays)}"
         return self._space.variable(Strided(label, like.dtype, address, dict(zip(axes, strides))))
 
+    def _other_lanes(self, axes: Sequence[int], values: Sequence[Node]) -> set[int]:
+        """The axes that could have the lanes in place of the last."""
+        nodes = self._space.dependence.along(axes[-1], values)
+        columns = (x for x in nodes if x.op == REDUCE and not lanes.takes_lanes(self._space, x))
+        return set(axes[:-1]).union(*map(_axes, columns))
+
     def _run(self, stores: Stores) -> None:
         values = stores.values
         while True:
@@ -70,9 +77,12 @@ class Schedule:
                 self._store_ahead(misplaced)
             elif long := self._long_reductions(values):
                 self._cut(long)
+            elif totals := self._costly_to_finish(stores.axes, values):
+                self._store_ahead({total: list(stores.axes) for total in totals})
             else:
                 break
-        self.nests.append(nests.nest_for(self._space, self._name, stores._replace(values=values)))
+        stores = self._with_saved_row(stores._replace(values=values))
+        self.nests.append(nests.nest_for(self._space, self._name, stores))
         nests.run(self._steps, self.nests[-1])
 
     def _updated(self, roots: Sequence[Node]) -> Sequence[Node]:
@@ -92,8 +102,8 @@ class Schedule:
             if axes in levels or not node.args:
                 return False
             around = next(level for level in levels if axes <= level)
-            if node.op == "result":
-                return node.args[0].op == REDUCE
+            if _is_total(node):
+                return True
             return (
                 instructions(ordered([node], lambda n: space.dependence[n] != axes))
                 >= _WORTH_STORING
@@ -115,6 +125,37 @@ class Schedule:
         targets = [self.temporary(axes, node) for node in nodes]
         self.store(Stores(axes, targets, nodes))
         self._replaced.update(zip(nodes, targets))
+
+    def _costly_to_finish(self, axes: Sequence[int], values: Sequence[Node]) -> list[Node]:
+        """The totals of many rows, if what follows is better done a vector of rows at a time."""
+        space, nodes = self._space, ordered(values, lambda node: node.op == REDUCE)
+        if not axes or lanes.vector_axis(space, axes, values) is not None:
+            return []
+        own = [node for node in nodes if space.dependence[node] == set(axes) and node.op != REDUCE]
+        if instructions(own) < _WORTH_SAVING or space.extent(axes) < _FEW_RESULTS:
+            return []
+        return [node for node in own if _is_total(node)]
+
+    def _with_saved_row(self, stores: Stores) -> Stores:
+        """A costly row that is reduced and then stored, as in softmax, waits in a target."""
+        space, axes = self._space, frozenset(stores.axes)
+        outside = ordered(stores.values, lambda node: node.op == REDUCE)
+        for row in outside if axes else ():
+            if row.op != REDUCE or space.dependence[row] != axes - {stores.axes[-1]}:
+                continue
+            if lanes.loops_for(space, row) != [Loop(stores.axes[-1], vector=True)]:
+                continue
+            inside = space.dependence.along(stores.axes[-1], row.args)
+            for node in reversed([node for node in inside if node in outside]):
+                targets = [
+                    x for x in stores.targets if x.dtype == space.arrays[x].stored == node.dtype
+                ]
+                cost = instructions(space.dependence.along(stores.axes[-1], [node]))
+                if targets and space.dependence[node] == axes and cost >= _WORTH_SAVING:
+                    kept = {each: each for each in outside if each.op == REDUCE}
+                    values = substitute(stores.values, kept | {node: targets[0]})
+                    return stores._replace(values=values, saved=[(targets[0], node)])
+        return stores
 
     def _long_reductions(self, roots: Sequence[Node]) -> list[Node]:
         """Some that are worth cutting and can share a pass."""
@@ -198,6 +239,10 @@ class Schedule:
             wholes[node] = reduction(reducer, [Loop(part)], stored)
         self._run(Stores(axes, targets, values))
         self._replaced.update(wholes)
+
+
+def _is_total(node: Node) -> bool:
+    return node.op == "result" and node.args[0].op == REDUCE
 
 
 def _axes(node: Node) -> list[int]:

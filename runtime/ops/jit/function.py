@@ -11,7 +11,6 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from jitgen.runtime.machine.dispatch import levels_named
 from jitgen.runtime.machine.launch import Launch, run_once
@@ -36,15 +35,12 @@ class Jit(captures.Wrapper):
             raise TypeError(f"{name} cannot have a parameter named out; jit adds one")
         self._plan = functools.partial(planner.plan, planner.Header(name or "function", parameters))
         self._launch = Launch(self._plan)
-        self._is_closed = False  # known to read nothing but its arguments
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if self._is_closed and not kwargs and (out is None or type(out) is ndarray):
-            for value in args:
-                if type(value) not in LEAVES:
-                    break
-            else:
-                return self._launch.run(out, self.__wrapped__, None, *args)
+        if not kwargs:  # the arguments may be as they would be flattened, which saves a look
+            result = self._launch.replay((out, self.__wrapped__, None, args))
+            if result is not None:
+                return result
         if out is None and _holds_stand_ins((*args, *kwargs.values())):
             return self.__wrapped__(*args, **kwargs)
         capture = Capture()
@@ -98,11 +94,10 @@ class Jit(captures.Wrapper):
             return capture.flattened(value, captures.parameter_uses(function, parameter))
 
         flat = capture.flattened(function)
-        self._is_closed = flat is function
         if out is not None:
             out = tuple(map(writable, out)) if isinstance(out, tuple) else writable(out)
         named = tuple([(sys.intern(name), flattened(name, x)) for name, x in kwargs.items()])
-        return out, flat, named or None, *map(flattened, range(len(args)), args)
+        return out, flat, named or None, tuple(map(flattened, range(len(args)), args))
 
 
 def jit(function: Callable[..., Any], /) -> Jit:

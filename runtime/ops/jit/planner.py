@@ -29,7 +29,8 @@ def plan(
     out: View | tuple[View, ...] | None,
     function: Any,
     named: tuple[tuple[str, Any], ...] | None,
-    *positional: Any,
+    positional: tuple[Any, ...],
+    *,
     numbers_vary: bool = False,
     observe: Callable[[Trace], object] | None = None,
 ) -> Any:
