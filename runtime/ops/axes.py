@@ -119,6 +119,16 @@ def overlap(a: View, b: View) -> bool:
     return larger(a_start, b_start) < smaller(a_stop, b_stop) and a.size != 0 and b.size != 0
 
 
+def may_overlap_itself(view: View) -> bool:
+    """False where each axis steps over all that the axes inside it span."""
+    span = view.dtype.itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(view.strides, view.shape) if n > 1):
+        if stride < span:
+            return True
+        span += stride * (length - 1)
+    return False
+
+
 def _span(view: View) -> tuple[int, int]:
     start, stop = view.address, view.address + view.dtype.itemsize
     for length, stride in zip(view.shape, view.strides):

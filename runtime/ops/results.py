@@ -7,7 +7,7 @@ import numpy as np
 
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.machine.steps import Steps, View
-from jitgen.runtime.ops.axes import empty_in_order, overlap
+from jitgen.runtime.ops.axes import empty_in_order, may_overlap_itself, overlap
 from jitgen.runtime.ops.fusion.tensors import Graph, Tensor
 
 
@@ -37,7 +37,7 @@ def store_results(
         shape, order = tensors[0].shape, None
         for n, tensor in zip(group, tensors):
             out = results[n].out
-            if out and out.dtype.isnative and not any(_clash(x, out, in_place) for x in read):
+            if out and _is_plain(out) and not any(_clash(x, out, in_place) for x in read):
                 targets[n] = out
                 continue
             dtype = out.dtype.newbyteorder("=") if out else NUMPY_TYPES[tensor.dtype]
@@ -56,6 +56,10 @@ def _finished(steps: Steps, result: Result, target: View) -> Any:
     if target is not result.out:
         steps.after(np.copyto, result.out, target)
     return result.out
+
+
+def _is_plain(out: View) -> bool:
+    return out.dtype.isnative and not may_overlap_itself(out)
 
 
 def _clash(source: View, target: View, in_place: bool) -> bool:

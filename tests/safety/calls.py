@@ -1,7 +1,7 @@
 """A random valid call of every public operator, all in one form."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -229,6 +229,14 @@ def multiply_add(v, a, b):
     return a * b + a
 
 
+def statistic(rng):
+    shape = pick(rng, (0, 5), (35,), (40, 3), (3, 1, 9), (301, 517))
+    mask = values(rng, *[pick(rng, 1, size) for size in shape]) > 0
+    # Whole numbers, whose sums do not depend on the layout.
+    arguments = {"a": np.rint(values(rng, *shape) * 8), "axis": pick(rng, 0, -1), "where": mask}
+    return Call(partial(jitgen.nanmean, keepdims=True), arguments)
+
+
 def elementwise(rng):
     shape = pick(rng, (), (0,), (35,), (4, 17), (3, 1, 9), (301, 517))
     other = [pick(rng, 1, size) for size in shape[pick(rng, 0, 1) :]]
@@ -251,6 +259,7 @@ OPERATORS = [
     backward_data,
     trans,
     elementwise,
+    statistic,
 ]
 
 

@@ -4,16 +4,32 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitgen.asm.assembler import Kernel
 from jitgen.asm.program import Program
 from jitgen.isa import EXTRA_FEATURES, Isa, extended
-from jitgen.kernels.loops.elementwise import Body
+from jitgen.origins import running_user_code
 from jitgen.runtime.machine import cache, cpu, dispatch
 from jitgen.runtime.machine.dispatch import levels_named
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.steps import Steps
+
+
+class Body(NamedTuple):
+    """A user's function, with the values of its keyword-only parameters."""
+
+    name: str
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...]
+    spelling: str  # tells apart options that are only equal, as 0.0 and -0.0 are
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.spelling})"
+
+    def emit(self, *arguments: object) -> Any:
+        with running_user_code():
+            return self.function(*arguments, **dict(self.options))
 
 
 class Definition(ABC):

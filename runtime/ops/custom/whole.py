@@ -10,11 +10,10 @@ import numpy as np
 from jitgen.asm.arguments import ArgumentType, Pointer
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.isa import Isa
-from jitgen.kernels.loops.elementwise import Body
 from jitgen.runtime.machine import cache
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View, Words
-from jitgen.runtime.ops.custom.definition import Definition
+from jitgen.runtime.ops.custom.definition import Body, Definition
 
 _INFINITY_32, _INFINITY_64 = 0xFF << 23, 0x7FF << 52
 _MOST_SIGNATURES = 64

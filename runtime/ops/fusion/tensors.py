@@ -198,7 +198,8 @@ class Graph:
     def store(self, tensors: Sequence[Tensor], views: Sequence[View]) -> None:
         """Tensors of one shape, in as few passes as will do.
 
-        A view may be what an element-wise graph loads, but must not overlap an array otherwise.
+        A view may be what an element-wise graph loads, but must not otherwise overlap itself
+        or any other array.
         """
         if not math.prod(shape := views[0].shape):
             return
