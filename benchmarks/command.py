@@ -22,7 +22,7 @@ PEERS_BY_SUITE = {
     "reduce": ("numpy", "torch", "onnxruntime", "onednn"),
     "jit": ("numpy", "torch", "jax", "numba", "numexpr", "bottleneck"),
     "rnn": ("torch", "onnxruntime", "onednn"),
-    "train": ("torch", "onednn"),
+    "train": ("torch", "onednn", "jax"),
     "conv": ("torch", "onnxruntime", "onednn"),
     "model": ("onnxruntime",),
 }

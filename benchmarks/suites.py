@@ -126,7 +126,7 @@ def cases_of(suite: str, dtype: str = "float32", precision: str = "highest") -> 
             *(replace(case, task="gradients", group="gradients") for case in TRAINING),
             *(
                 replace(case, task="step", group="torch-step")
-                for case in TRAINING
+                for case in (*TRAINING, CUSTOM_CELL)
                 if case.cell != "AUGRU"  # PyTorch has none.
             ),
             replace(CUSTOM_CELL, task="gradients", group="custom-cell"),

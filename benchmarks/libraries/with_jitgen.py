@@ -48,12 +48,7 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
         case Reduction():
             yield Job("function", partial(getattr(jitgen, case.operation), data["x"], case.axes))
         case Recurrent(task="step"):
-            from jitgen.benchmarks.libraries.with_torch import training_step
-            from jitgen.interop.torch import accelerate
-
-            yield training_step(
-                "accelerate", case, data, partial(accelerate, precision=case.precision)
-            )
+            yield _training_step(case, data)
         case Recurrent():
             yield from _recurrent(case, data)
         case Network():
@@ -80,18 +75,27 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield _model(case, data, threads)
 
 
-def _light_gru_layer(input_size: int, units: int, **options: Any) -> Any:
-    @jitgen.cell(gates=2)
-    def light_gru(wx: Any, uh: Any, h: Any) -> Any:
-        u = 1 / (1 + np.exp(-(wx[0] + uh[0])))
-        return u * h + (1 - u) * np.maximum(wx[1] + uh[1], 0)
+@jitgen.cell(gates=2)
+def _light_gru(wx: Any, uh: Any, h: Any) -> Any:
+    u = 1 / (1 + np.exp(-(wx[0] + uh[0])))
+    return u * h + (1 - u) * np.maximum(wx[1] + uh[1], 0)
 
-    return jitgen.Recurrent(light_gru, input_size, units, **options)
+
+def _training_step(case: Recurrent, data: Arrays) -> Job:
+    from jitgen.benchmarks.libraries.with_torch import stock_module, training_step
+    from jitgen.interop import torch as modules
+
+    if case.cell == "LiGRU":
+        variant, module = "Recurrent", modules.Recurrent(_light_gru, case.input_size, case.units)
+    else:
+        variant, module = "accelerate", stock_module(case)
+    return training_step(variant, case, data, modules.accelerate(module, precision=case.precision))
 
 
 def _recurrent(case: Recurrent, data: Arrays) -> Iterator[Job]:
     dtype = case.dtype if case.dtype in _HALF_TYPES else "float32"
-    kind = _light_gru_layer if case.cell == "LiGRU" else getattr(jitgen, case.cell)
+    custom = case.cell == "LiGRU"
+    kind: Any = partial(jitgen.Recurrent, _light_gru) if custom else getattr(jitgen, case.cell)
     layer = kind(case.input_size, case.units, dtype=dtype, precision=case.precision)
     layer.load_state_dict({name: data[name] for name in PARAMETERS})
     x, h = (aligned_copy(data[name], _HALF_TYPES.get(case.dtype)) for name in ("x", "h"))

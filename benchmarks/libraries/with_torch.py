@@ -57,7 +57,11 @@ def jobs(case: Case, data: Arrays, threads: int) -> Iterator[Job]:
             yield _loop_gradients("loop", _light_gru, data)
             yield _loop_gradients("TorchScript", torch.jit.script(_light_gru), data)
         case Recurrent(cell="GRU" | "LSTM", task="step"):
-            yield training_step("stock", case, data)
+            yield training_step("stock", case, data, stock_module(case))
+        case Recurrent(cell="LiGRU", task="step"):
+            yield training_step("loop", case, data, _LoopModule(_light_gru, data))
+            scripted = _LoopModule(torch.jit.script(_light_gru), data)
+            yield training_step("TorchScript", case, data, scripted)
         case Network():
             yield network_step("stock", case, data)
         case Convolution(weight_gradient=True):
@@ -81,9 +85,12 @@ def _read_y(y: torch.Tensor) -> Arrays:
     return {"y": _array(y)}
 
 
-def _module(case: Recurrent, data: Arrays, kind: str = "") -> Any:
-    """`torch.nn.GRU` or `LSTM`, or its `Cell` kind, with the case's weights."""
-    module = getattr(torch.nn, case.cell + kind)(case.input_size, case.units)
+def stock_module(case: Recurrent, kind: str = "") -> Any:
+    """`torch.nn.GRU` or `LSTM`, or its `Cell` kind."""
+    return getattr(torch.nn, case.cell + kind)(case.input_size, case.units)
+
+
+def _loaded(module: Any, data: Arrays) -> Any:
     weights = (torch.from_numpy(data[name]) for name in PARAMETERS)
     module.load_state_dict(dict(zip(module.state_dict(), weights, strict=True)))
     return module
@@ -98,7 +105,7 @@ def _inference(case: Recurrent, data: Arrays) -> Iterator[Job]:
     dtype = torch.float32 if case.dtype == "int8" else getattr(torch, case.dtype)
 
     def frozen(kind: str) -> Any:
-        module = _module(case, data, kind).to(dtype).eval().requires_grad_(False)
+        module = _loaded(stock_module(case, kind), data).to(dtype).eval().requires_grad_(False)
         if case.dtype == "int8":
             quantize: Any = torch.ao.quantization.quantize_dynamic
             return quantize(torch.nn.Sequential(module))[0]
@@ -139,7 +146,7 @@ def _without_onednn(job: Job) -> Job:
 
 def _gradients(case: Recurrent, data: Arrays) -> Job:
     dtype = getattr(torch, case.dtype)
-    module = _module(case, data).to(dtype)
+    module = _loaded(stock_module(case), data).to(dtype)
     x, dy = (torch.from_numpy(data[name]).to(dtype) for name in ("x", "dy"))
     hx = _state(case, data, lambda state: state.to(dtype, copy=True))
     leaves = (x.requires_grad_(), *(getattr(module, name) for name in PARAMETERS))
@@ -176,11 +183,21 @@ def _loop_gradients(variant: str, layer: Callable[..., torch.Tensor], data: Arra
     return Job(variant, call, _read_gradients)
 
 
-def training_step(
-    variant: str, case: Recurrent, data: Arrays, convert: Callable[[Any], Any] = lambda model: model
-) -> Job:
-    """Forward, loss, backward and optimiser, on the model that `convert` returns."""
-    layer = convert(torch.nn.ModuleDict({"layer": _module(case, data)}))["layer"]
+class _LoopModule(torch.nn.Module):
+    def __init__(self, loop: Callable[..., torch.Tensor], data: Arrays) -> None:
+        super().__init__()
+        self._loop = loop
+        for name in PARAMETERS:
+            self.register_parameter(name, torch.nn.Parameter(torch.empty(data[name].shape)))
+
+    def forward(self, x: torch.Tensor, hx: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        y = self._loop(hx[0], [x, *self.parameters()])
+        return y, y[-1:]
+
+
+def training_step(variant: str, case: Recurrent, data: Arrays, module: Any) -> Job:
+    """Forward, loss, backward and optimiser, from the case's weights."""
+    layer = _loaded(module, data)
     optimiser = torch.optim.Adam(layer.parameters(), lr=1e-4, fused=True)
     x, target = torch.from_numpy(data["x"]), torch.from_numpy(data["target"])
     hx = _state(case, data, torch.clone)

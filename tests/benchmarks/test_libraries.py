@@ -46,7 +46,8 @@ CONVOLUTIONS = [
     for layout in ("last", "first")
 ]
 COMMON = [*REDUCTIONS, *INFERENCE, *CONVOLUTIONS]
-TRAINING = [*GRADIENTS, *STEPS, Recurrent("LiGRU", "LiGRU", 4, 3, 5, 8, task="gradients")]
+LIGHT_GRU = Recurrent("LiGRU", "LiGRU", 4, 3, 5, 8, task="gradients")
+TRAINING = [*GRADIENTS, *STEPS, LIGHT_GRU, replace(LIGHT_GRU, name="LiGRU-step", task="step")]
 RAGGED = RaggedSums("ragged", 9, 30)
 TRAINING += [
     Convolution("dw", 2, 4, 6, 2, (6, 5), 3, 2, 1, transposed=False, weight_gradient=True),
@@ -110,9 +111,10 @@ def test_a_library_without_the_operator_offers_nothing(library, case):
 def test_the_compilers_get_the_formulas_right(library):
     if not LIBRARIES[library].installed():
         pytest.skip(LIBRARIES[library].how_to_install)
+    cases = [*FUSED, *STATISTICS, LIGHT_GRU]
     with contextlib.closing(Worker(library, 1, None, environment_for(library, 1, None))) as worker:
         worker.version()
-        timings = [worker.ask("prepare", c, oracles.expected(c), 0.001) for c in FUSED + STATISTICS]
+        timings = [worker.ask("prepare", c, oracles.expected(c), 0.001) for c in cases]
     assert {timing.right for timing in timings if timing} == {True}
 
 

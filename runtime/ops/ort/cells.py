@@ -45,4 +45,4 @@ class NodeCell(NamedTuple):
             return cells.lstm(False, peephole, clip, self.activations, self.input_forget)
         if self.op_type == "GRU":
             return cells.gru(self.linear_before_reset, None, clip, self.activations)
-        return cells.elman(self.activations[0], clip)
+        return cells.elman(self.activations[0].__call__, clip)
