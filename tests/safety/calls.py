@@ -234,7 +234,7 @@ def statistic(rng):
     mask = values(rng, *[pick(rng, 1, size) for size in shape]) > 0
     # Whole numbers, whose sums do not depend on the layout.
     arguments = {"a": np.rint(values(rng, *shape) * 8), "axis": pick(rng, 0, -1), "where": mask}
-    return Call(partial(jitgen.nanmean, keepdims=True), arguments)
+    return Call(partial(jitgen.nansum, keepdims=True), arguments)
 
 
 def elementwise(rng):

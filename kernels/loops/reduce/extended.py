@@ -32,12 +32,20 @@ def mean() -> Reducer:
 
 
 @cache
-def product() -> Reducer:
+def product(narrow: bool) -> Reducer:
+    """Two lifted elements multiply within the range. `narrow` ones do so as they are."""
+
+    def lift(x: Node) -> Words:
+        if narrow:
+            return x, constant(0, F64)
+        exponent = ops.where(abs(x) > 2.0**500, 600, _number_if(abs(x) < 2.0**-500, -600))
+        return x * _power_of_two(0 - exponent), exponent
+
     def combine(a: Words, b: Words) -> Words:
         mantissa, carry = _split_normal(a[0] * b[0])
         return mantissa, a[1] + b[1] + carry
 
-    return define("prod", F64, [1, 0], combine, lift=split, finish=_joined)
+    return define("prod", F64, [1, 0], combine, lift=lift, finish=_joined)
 
 
 @lru_cache(maxsize=64)

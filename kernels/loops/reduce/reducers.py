@@ -3,7 +3,7 @@
 import math
 from functools import cache, lru_cache
 
-from jitgen.dtypes import S32, S64, DType
+from jitgen.dtypes import F32, S32, S64, DType
 from jitgen.expr import ops
 from jitgen.expr.graph import Node
 from jitgen.kernels.loops.reduce import extended
@@ -101,6 +101,23 @@ def norm(lanes: DType, order: float) -> Reducer:
 
     errors = RangeErrors.OVERFLOW if order == 1 else _BOTH_ENDS
     return define("sum", lanes, [0], _add, lift=lift, finish=finish, range_errors=errors)
+
+
+@lru_cache(maxsize=64)
+def single_norm(order: float) -> Reducer:
+    """For any order above one, which is rounded to float32 as NumPy rounds it."""
+    order = F32.nearest(order)
+    inverse = F32.nearest(1 / order)
+
+    def finish(total: Words, _count: Node) -> Node:
+        root = ops.power(total[0], inverse)
+        correction = root * ops.log(total[0]) * (1 / order - inverse)
+        return ops.where(ops.isnan(correction) | ops.equal(root, math.inf), root, root + correction)
+
+    def lift(x: Node) -> Words:
+        return (ops.power(abs(x), order),)
+
+    return define("sum", F32, [0], _add, lift=lift, finish=finish, range_errors=_BOTH_ENDS)
 
 
 def _add(a: Words, b: Words) -> Words:

@@ -6,13 +6,14 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partialmethod
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
 from jitgen.expr.tracing import TraceError, Tracer, call, refused
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import View
+from jitgen.runtime.machine.symbols import Symbol
 from jitgen.runtime.ops.fusion.tensors import Tensor, element_type
 from jitgen.runtime.ops.jit import numbers
 from jitgen.runtime.ops.jit.numbers import Scalar
@@ -287,4 +288,6 @@ def integer(value: Any) -> int:
     number = value.number if isinstance(value, TypedNumber) else value
     if isinstance(number, Number) and not isinstance(number.scalar.given, View):
         return number.scalar.given
+    if type(number) is Symbol:
+        return cast(int, number)
     return operator.index(number)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from jitgen.expr.tracing import TraceError
 from jitgen.runtime.machine.symbols import larger, smaller
@@ -23,11 +22,16 @@ def axes_in(axis: Any, ndim: int) -> Shape:
     """An `axis` argument as numbers from zero. None is every axis."""
     if axis is None:
         return tuple(range(ndim))
-    return normalize_axis_tuple(tuple(map(int, _integers(axis))), ndim)
+    axes = tuple([one_axis(each, ndim) for each in _integers(axis)])
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name each axis at most once; got {axis}")
+    return axes
 
 
 def one_axis(axis: Any, ndim: int) -> int:
-    return normalize_axis_index(int(integer(axis)), ndim)
+    if not -ndim <= (index := int(integer(axis))) < ndim:
+        raise np.exceptions.AxisError(index, ndim)
+    return index % ndim
 
 
 def _integers(value: Any) -> Shape:

@@ -16,7 +16,8 @@ from jitgen.kernels.loops.reduce.reducer import Reducer
 
 NumpyType = np.dtype[Any]
 
-_LARGEST_PLAIN_ORDER = 7  # a float32 raised to it is nearly always within float64's range
+# Ordinary data, raised to these, is within the range of float64 and of float32.
+_LARGEST_PLAIN_ORDER, _LARGEST_SINGLE_ORDER = 32, 5
 _ORDER_LIKE_INFINITY = 2.0**60  # the root of any count rounds to 1
 _ORDER_LIKE_ZERO = 2.0**-100  # the root of 2 overflows, whatever it multiplies
 
@@ -62,6 +63,11 @@ def _widening(
     yield widest()
 
 
+def _products(element: DType, result: DType) -> Iterator[Reducer]:
+    widest = partial(extended.product, narrow=element != F64)
+    return _widening(reducers.product, widest, element, result)
+
+
 def _exact(reducer: Callable[[DType], Reducer], element: DType, result: DType) -> Iterator[Reducer]:
     yield reducer(narrowest_lanes(element, result))
 
@@ -70,6 +76,8 @@ def _norms(order: float, element: DType, result: DType) -> Iterator[Reducer]:
     single = narrowest_lanes(element, result) == F32
     if single and order in (0.5, 1, 2):
         yield reducers.norm(F32, order)
+    if single and order % 0.5 and 1 < order < _LARGEST_SINGLE_ORDER:
+        yield reducers.single_norm(order)
     if order % 0.5 == 0 and order <= _LARGEST_PLAIN_ORDER:
         yield reducers.norm(F64, order)
     # An order below one magnifies the error of each power.
@@ -85,7 +93,7 @@ def _float64(_dtype: NumpyType) -> NumpyType:
 
 
 SUM = Reduction("sum", partial(_widening, reducers.total, extended.total), _64_bits)
-PROD = Reduction("prod", partial(_widening, reducers.product, extended.product), _64_bits)
+PROD = Reduction("prod", _products, _64_bits)
 MEAN = Reduction(
     "mean",
     partial(_widening, reducers.mean, extended.mean),
