@@ -17,6 +17,7 @@ from jitgen.runtime.ops.reduce.arguments import AxisLike, as_axes, as_dtype, as_
 from jitgen.runtime.ops.reduce.array_likes import elements_of
 
 _ARRAYS = "where", "mean", "b"
+_NO_DDOF = 0
 
 
 def fused(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
@@ -35,7 +36,7 @@ def fused(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
             is_numpys = hasattr(np, function.__name__)
             a = elements_of(a, function, axis=axis) if is_numpys else real_array("a", a)
         for option in options:
-            if option is not None and type(option) is not bool and type(option) is not int:
+            if option is not None and type(option) is not bool and option is not _NO_DDOF:
                 options = tuple(map(_checked, names, options))
                 break
         return compiled(a, as_axes(axis), *options, out=out)
