@@ -1,6 +1,6 @@
 """What is known of each node and tensor of a graph and its subgraphs when the model loads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,12 @@ class Scope:
         }
         self._constant = {each.name: False for each in proven.input}
         self._constant |= dict.fromkeys(self._sources, True)
+        self._described: dict[str, TensorInfo] = {}
 
     def define(self, node: NodeProto) -> None:
         """Add the outputs of the graph's next node."""
         constant = (
-            all(map(self._is_constant, filter(None, node.input)))
+            all(map(self.is_constant, filter(None, node.input)))
             and node.domain in STANDARD_DOMAINS
             and not (node.op_type.startswith(_RANDOM) or bodies(node))
         )
@@ -41,6 +42,11 @@ class Scope:
     def tensor(self, name: str) -> TensorInfo:
         if name not in self._constant:
             return self._outer.tensor(name) if self._outer else TensorInfo()
+        if name not in self._described:
+            self._described[name] = self._describe_tensor(name)
+        return self._described[name]
+
+    def _describe_tensor(self, name: str) -> TensorInfo:
         source, constant = self._sources.get(name), self._constant[name]
         if isinstance(source, TensorProto):
             return _stored(source)
@@ -59,25 +65,24 @@ class Scope:
         # After an operator that ONNX cannot infer, the weights or the outputs may still tell.
         alike = [*node.input[: 1 if node.op_type.startswith("Reduce") else 2], *node.output]
         elements = (self.tensor(name).element for name in alike if name)
-        attributes = {
-            each.name: _decoded(onnx.helper.get_attribute_value(each)) for each in node.attribute
-        }
-        return NodeInfo(node.op_type, attributes, inputs, next(filter(None, elements), 0))
+        return NodeInfo(node.op_type, attributes_of(node), inputs, next(filter(None, elements), 0))
 
-    def _is_constant(self, name: str) -> bool:
+    def is_dequantized(self, name: str) -> bool:
+        source = self._sources.get(name)
+        return isinstance(source, NodeProto) and source.op_type == "DequantizeLinear"
+
+    def is_constant(self, name: str) -> bool:
         if name in self._constant:
             return self._constant[name]
-        return self._outer is not None and self._outer._is_constant(name)
+        return self._outer is not None and self._outer.is_constant(name)
 
 
-def described_nodes(
-    model: ModelProto, facts: GraphProto, wanted: Callable[[NodeProto], bool]
-) -> Iterator[tuple[NodeProto, NodeInfo]]:
-    """The `wanted` nodes in order. `facts` is what `shapes.proven` returned for this model."""
+def scoped_graphs(model: ModelProto, facts: GraphProto) -> Iterator[tuple[GraphProto, Scope]]:
+    """Each graph, after its subgraphs. `facts` is what `shapes.proven` returned for this model."""
 
     def visit(
         graph: GraphProto, proven: GraphProto, claimed: GraphProto, outer: Scope | None
-    ) -> Iterator[tuple[NodeProto, NodeInfo]]:
+    ) -> Iterator[tuple[GraphProto, Scope]]:
         scope = Scope(proven, claimed, model.ir_version, outer)
         for index, node in enumerate(graph.node):
             if own := bodies(node):
@@ -85,10 +90,13 @@ def described_nodes(
                 for body, proven_body, claimed_body in zip(own, *twins, strict=True):
                     yield from visit(body, proven_body, claimed_body, scope)
             scope.define(node)
-            if wanted(node):
-                yield node, scope.describe(node)
+        yield graph, scope
 
     return visit(model.graph, facts, shapes.declared(model), None)
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {each.name: _decoded(onnx.helper.get_attribute_value(each)) for each in node.attribute}
 
 
 def _infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
@@ -107,12 +115,14 @@ def _typed(info: ValueInfoProto, claim: PartialShape | None) -> TensorInfo:
 
 
 def _stored(tensor: TensorProto) -> TensorInfo:
-    axes = tensor.data_type == TensorProto.INT64 and shapes.is_small(tensor)
-    content = onnx.numpy_helper.to_array(tensor) if axes else None
+    is_read = tensor.data_type in (TensorProto.INT64, TensorProto.FLOAT) and shapes.is_small(tensor)
+    content = onnx.numpy_helper.to_array(tensor) if is_read else None
     return TensorInfo(tensor.data_type, tuple(tensor.dims), tuple(tensor.dims), True, content)
 
 
 def _decoded(value: Any) -> Any:
     if isinstance(value, list):
         return [_decoded(each) for each in value]
+    if isinstance(value, TensorProto) and shapes.is_small(value):
+        return onnx.numpy_helper.to_array(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -21,11 +21,17 @@ ELEMENTS = FLOATS | INTEGERS | {TensorProto.DOUBLE, TensorProto.BOOL}
 
 NOT_WORTH_IT = "not worth the hand-over"
 
-_LIKELY_DIMENSION = 64
+LIKELY_DIMENSION = 64
 
 
 class Unsupported(Exception):
     """Why a node stays with ONNX Runtime."""
+
+
+def element_name(element: int) -> str:
+    if element == TensorProto.UNDEFINED:
+        return "an element type that cannot be inferred"
+    return f"element type {TensorProto.DataType.Name(element)}"
 
 
 class TensorInfo(NamedTuple):
@@ -40,7 +46,7 @@ class TensorInfo(NamedTuple):
         if self.likely_shape is None:
             return math.inf
         sizes = self.likely_shape[axes]
-        return math.prod(_LIKELY_DIMENSION if size is None else size for size in sizes)
+        return math.prod(LIKELY_DIMENSION if size is None else size for size in sizes)
 
     def size(self, axis: int) -> int | None:
         """The proven length of an axis."""
@@ -54,10 +60,8 @@ class NodeInfo(NamedTuple):
     element: int  # of the first input and of every output
 
     def require(self, elements: Collection[int], attributes: Collection[str]) -> None:
-        if self.element == TensorProto.UNDEFINED:
-            raise Unsupported("an element type that cannot be inferred")
         if self.element not in elements:
-            raise Unsupported(f"element type {TensorProto.DataType.Name(self.element)}")
+            raise Unsupported(element_name(self.element))
         if unknown := self.attributes.keys() - attributes:
             raise Unsupported(f"attribute {min(unknown)}")
 

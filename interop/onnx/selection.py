@@ -1,133 +1,213 @@
 """Choosing the nodes that jitgen takes, and rewriting them as its custom operators."""
 
 import itertools
-import math
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from jitgen.interop.onnx import graph, protos, shapes
+from jitgen.interop.onnx import gains, members, protos, rewriting, shapes
 from jitgen.interop.onnx.convolution import ConvTransposeOperator
-from jitgen.interop.onnx.nodes import NodeInfo, NodeOperator, Unsupported
+from jitgen.interop.onnx.graph import Scope, scoped_graphs
+from jitgen.interop.onnx.nodes import NOT_WORTH_IT, NodeInfo, NodeOperator, Unsupported
+from jitgen.interop.onnx.partition import Partition, Region
 from jitgen.interop.onnx.recurrent import RecurrentOperator
 from jitgen.interop.onnx.reduction import REDUCTIONS, ReduceOperator
-from jitgen.interop.onnx.stock import StockNode, WithFallback
+from jitgen.interop.onnx.rewriting import Handover
+from jitgen.interop.onnx.stock import StockNodes, WithFallback
 from jitgen.runtime.ops.ort import custom_op
 from jitgen.runtime.ops.ort.node import CustomNode
-from jitgen.runtime.ops.ort.tensors import NodePorts
+from jitgen.runtime.ops.ort.operators.calls import RegionNode
+from jitgen.runtime.ops.ort.region import RegionOperator
 
+# Those that also run outside a region, on more types.
 OPERATORS: dict[str, type[NodeOperator]] = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), RecurrentOperator),
     "ConvTranspose": ConvTransposeOperator,
     **dict.fromkeys(REDUCTIONS, ReduceOperator),
 }
 
-# Types that a user may expect jitgen to take, such as ReduceLogSum and DynamicQuantizeLSTM.
-_RELATED = re.compile("^Reduce|RNN|GRU|LSTM|ConvTranspose")
-_LARGE_WEIGHT = 2**16  # elements
-
-
-class TakenNode(NamedTuple):
-    proto: NodeProto
-    element: int
-    operator: WithFallback
+# Types that a user may expect jitgen to take, such as ConvInteger and DynamicQuantizeLSTM.
+_RELATED = re.compile("^Reduce|RNN|GRU|LSTM|Conv")
+_OTHER_PROVIDER = "another provider may run it"
+_CONSTANT = "its inputs are all constant"
 
 
 class NodeSelection:
-    """A model's nodes of related types, by name: those `taken`, and why each other is left."""
+    """The `handovers` of a model, and by name, the `reasons` for nodes that are left."""
 
-    def __init__(self, model: ModelProto, take: str, options: Any, only_cpu: bool) -> None:
-        self.taken: dict[str, TakenNode] = {}
-        self.declined: dict[str, str] = {}
-        self._model, self._take, self._only_cpu = model, take, only_cpu
-        self._facts = GraphProto()
-        if any(map(_is_related, protos.nodes(model.graph))):
+    def __init__(
+        self, model: ModelProto, take: str, precision: str, options: Any, only_cpu: bool
+    ) -> None:
+        self.handovers: list[Handover] = []
+        self.reasons: dict[str, str] = {}
+        self._model, self._precision, self._options = model, precision, options
+        self._takes_all, self._only_cpu = take == "all", only_cpu
+        self._facts, self._names, self._related = GraphProto(), set[str](), set[str]()
+        self._orders: list[tuple[GraphProto, list[int]]] = []
+        versions = (x.version for x in model.opset_import if x.domain in protos.STANDARD_DOMAINS)
+        self._opset = next(versions, 0)
+        if self._takes_all or any(map(_is_related, protos.nodes(model.graph))):
             self._facts = shapes.proven(model)
-            for proto, node in graph.described_nodes(model, self._facts, _is_related):
-                self._consider(proto, node, StockNode(model, proto, options))
+            for graph, scope in scoped_graphs(model, self._facts):
+                self._choose(graph, scope)
         for function in model.functions:
             reason = f"unsupported: inside the local function {function.name}"
             for proto in filter(_is_related, protos.nodes(function)):
-                self.declined[self._name(proto)] = reason
+                self.reasons[self._name(proto)] = reason
+
+    @property
+    def taken(self) -> list[str]:
+        return [name for each in self.handovers for name in each.members]
+
+    @property
+    def declined(self) -> dict[str, str]:
+        """The reasons for the nodes of related types."""
+        return {name: why for name, why in self.reasons.items() if name in self._related}
 
     def decline_all(self, reason: str) -> None:
-        self.declined |= dict.fromkeys(self.taken, reason)
-        self.taken = {}
+        self.reasons |= dict.fromkeys(self.taken, reason)
+        self.handovers = []
 
     def rewrite(self, threads: int) -> tuple[list[CustomNode], list[TensorProto]]:
         """Turn the model's taken nodes into custom operators.
 
         Returns what runs them, and the large tensors that nothing needs once they are packed.
         """
-        model, custom_nodes = self._model, []
-        shapes.redeclare(model, self._facts, [each.proto for each in self.taken.values()])
+        outputs = {name for each in self.handovers for name in each.outputs if name}
+        shapes.redeclare(self._model, self._facts, outputs)
         self._facts = GraphProto()  # so that ONNX Runtime can reuse the memory
-        model.opset_import.add(domain=custom_op.DOMAIN, version=custom_op.DOMAIN_VERSION)
-        for proto, element, _ in self.taken.values():
-            proto.domain, proto.op_type = custom_op.DOMAIN, custom_op.op_type(element)
-        packed = _packed_weights(model.graph, self.taken.values())
-        for proto, element, operator in self.taken.values():
-            ports = NodePorts(
-                custom_op.computed_type(element),
-                inputs=[i for i, name in enumerate(proto.input) if name],
-                outputs=[i for i, name in enumerate(proto.output) if name],
-                packed=[i for i, name in enumerate(proto.input) if name in packed],
-            )
-            custom_nodes.append(CustomNode(operator, ports, threads))
-            del proto.attribute[:]
-            proto.attribute.append(onnx.helper.make_attribute(custom_op.KEY, custom_nodes[-1].key))
-        return custom_nodes, list(packed.values())
+        return rewriting.rewrite(self._model, self.handovers, self._orders, threads)
 
-    def _consider(self, proto: NodeProto, node: NodeInfo, stock: StockNode) -> None:
-        name = self._name(proto)
+    def _choose(self, graph: GraphProto, scope: Scope) -> None:
+        nodes = list(graph.node)
+        names = {
+            n: self._name(x) for n, x in enumerate(nodes) if _is_related(x) or members.is_listed(x)
+        }
+        partition, found = Partition(graph, self._members(nodes, names, scope)), {}
+        for places in partition.connected():
+            region = partition.region(places)
+            if reason := self._reason_to_leave_region(region, partition, scope):
+                self.reasons |= {node.name: reason for node in region.nodes.values()}
+            else:
+                found[min(region.nodes)] = self._region_handover(region, graph, nodes, scope)
+                names = {n: name for n, name in names.items() if n not in region.nodes}
+        if found:
+            self._orders.append((graph, partition.order()))
+        for place, name in names.items():
+            proto = nodes[place]
+            is_alone = proto.op_type in OPERATORS or not members.is_listed(proto)
+            if is_alone and (handover := self._single_handover(proto, name, graph, scope)):
+                found[place] = handover
+        for place in sorted(found):
+            self.handovers.append(found[place])
+            for name in found[place].members:
+                self.reasons.pop(name, None)
+
+    def _members(
+        self, nodes: Sequence[NodeProto], names: dict[int, str], scope: Scope
+    ) -> dict[int, RegionNode]:
+        """The nodes that a region may hold."""
+        result, sizes = {}, set[str]()
+        for place, name in names.items():
+            if not members.is_listed(proto := nodes[place]):
+                continue
+            if all(map(scope.is_constant, filter(None, proto.input))):
+                self.reasons[name] = _CONSTANT
+                continue
+            if on_sizes := members.gives_sizes(proto, scope, sizes):
+                sizes.update(proto.output)
+            try:
+                node = members.member(proto, name, scope, self._opset, on_sizes=on_sizes)
+            except Unsupported as error:
+                self.reasons[name] = f"unsupported: {error}"
+                continue
+            if not self._takes_all and (reason := gains.reason_to_leave_node(node, scope)):
+                self.reasons[name] = reason
+            else:
+                result[place] = node
+        return result
+
+    def _reason_to_leave_region(
+        self, region: Region, partition: Partition, scope: Scope
+    ) -> str | None:
+        nodes = list(region.nodes.values())
+        if not partition.is_ordered:
+            return "unsupported: the graph's nodes are out of order"
+        if not region.outputs:
+            return "nothing reads its output"
+        if all(node.on_sizes for node in nodes) or (
+            len(nodes) == 1 and nodes[0].op_type in OPERATORS
+        ):
+            return NOT_WORTH_IT
+        if self._takes_all:
+            return None
+        return gains.reason_to_leave(region, scope) if self._only_cpu else _OTHER_PROVIDER
+
+    def _region_handover(
+        self, region: Region, graph: GraphProto, nodes: Sequence[NodeProto], scope: Scope
+    ) -> Handover:
+        own, (_, inputs, outputs) = list(region.nodes.values()), region
+        originals = [nodes[place] for place in region.nodes]
+        constants = set(filter(scope.is_constant, inputs))
+        operator = RegionOperator(own, inputs, constants, outputs, self._opset, self._precision)
+        stock = StockNodes(self._model, originals, inputs, outputs, self._options)
+        name = own[0].name if len(own) == 1 else f"{own[0].name} to {own[-1].name}"
+        return Handover(
+            name,
+            [node.name for node in own],
+            graph,
+            originals,
+            custom_op.REGION,
+            inputs,
+            outputs,
+            [scope.tensor(each).element for each in outputs],
+            WithFallback(name, operator, stock),
+        )
+
+    def _single_handover(
+        self, proto: NodeProto, name: str, graph: GraphProto, scope: Scope
+    ) -> Handover | None:
+        node, inputs, outputs = scope.describe(proto), proto.input[:], proto.output[:]
         try:
             operator = _operator(proto, node)
         except Unsupported as error:
-            self.declined[name] = f"unsupported: {error}"
-            return
+            self.reasons[name] = f"unsupported: {error}"
+            return None
+        stock = StockNodes(self._model, [proto], inputs, outputs, self._options)
         if reason := self._reason_to_leave(node, operator, stock):
-            self.declined[name] = reason
-        else:
-            self.taken[name] = TakenNode(proto, node.element, WithFallback(name, operator, stock))
+            self.reasons[name] = reason
+            return None
+        op_type, elements = custom_op.op_type(node.element), [custom_op.computed_type(node.element)]
+        run = WithFallback(name, operator, stock)
+        return Handover(
+            name, [name], graph, [proto], op_type, inputs, outputs, elements * len(outputs), run
+        )
 
     def _reason_to_leave(
-        self, node: NodeInfo, operator: NodeOperator, stock: StockNode
+        self, node: NodeInfo, operator: NodeOperator, stock: StockNodes
     ) -> str | None:
-        if self._take == "all":
+        if self._takes_all:
             return None
         if not self._only_cpu:
-            return "another provider may run it"
+            return _OTHER_PROVIDER
         folded = node.constant(*range(len(node.inputs)))
-        reason = "its inputs are all constant" if folded else operator.reason_to_leave
+        reason = _CONSTANT if folded else operator.reason_to_leave
         return reason if reason and not operator.only_on_jitgen and stock.loads(node) else None
 
     def _name(self, proto: NodeProto) -> str:
         """Unique, although nodes of different subgraphs may share theirs."""
         name = proto.name or next(filter(None, proto.output), proto.op_type)
         numbered = itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2)))
-        return next(n for n in numbered if n not in self.taken and n not in self.declined)
+        self._names.add(name := next(n for n in numbered if n not in self._names))
+        if _is_related(proto):
+            self._related.add(name)
+        return name
 
 
 def _is_related(proto: NodeProto) -> bool:
     return bool(_RELATED.search(proto.op_type))
-
-
-def _packed_weights(main: GraphProto, taken: Iterable[TakenNode]) -> dict[str, TensorProto]:
-    """The large stored tensors that only the rewritten nodes read, by name."""
-    names = {name for each in taken for name in each.proto.input}
-    stored: dict[str, TensorProto] = {}
-    for body in protos.graphs(main):
-        names -= {each.name for each in (*body.input, *body.output)}
-        stored |= {tensor.name: tensor for tensor in body.initializer}
-        for node in body.node:
-            if node.op_type == "Constant" and not names.isdisjoint(node.output):
-                stored |= {name: each.t for name, each in zip(node.output, node.attribute)}
-            elif node.domain != custom_op.DOMAIN:
-                names.difference_update(node.input)
-    return {n: t for n, t in stored.items() if n in names and math.prod(t.dims) >= _LARGE_WEIGHT}
 
 
 def _operator(proto: NodeProto, node: NodeInfo) -> NodeOperator:

@@ -14,7 +14,7 @@ import jitgen
 from jitgen.interop.onnx.model_file import ModelFile
 from jitgen.interop.onnx.selection import NodeSelection
 from jitgen.interop.onnx.staging import StagedModel, staged
-from jitgen.runtime.ops.ort import custom_op, node_launch
+from jitgen.runtime.ops.ort import custom_op, node_launch, traces
 
 Model = str | os.PathLike[str] | bytes
 
@@ -30,7 +30,7 @@ def _hosting(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def wrapper(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
         try:
-            if not self.jitgen_nodes or node_launch.allowed():
+            if not self.jitgen_nodes or traces.allowed():
                 return run(self, *arguments, **keywords)
             with node_launch.paused():
                 return run(self, *arguments, **keywords)
@@ -61,10 +61,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
         take: str = "auto",
+        precision: str = "highest",
         **kwargs: Any,
     ) -> None:
         if not isinstance(take, str) or take not in ("auto", "all"):
             raise ValueError(f"take must be 'auto' or 'all'; got {take!r}")
+        if not isinstance(precision, str) or precision not in ("highest", "high"):
+            raise ValueError(f"precision must be 'highest' or 'high'; got {precision!r}")
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise TypeError(
                 f"path_or_bytes must be a path, or a model's bytes from SerializeToString(); "
@@ -76,7 +79,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             )
         self.jitgen_nodes: list[str] = []
         self.declined_nodes: dict[str, str] = {}
-        self._take = take
+        self._take, self._precision = take, precision
         self._holds_data_folder = False  # in its copy of the options
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
@@ -104,7 +107,9 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         with _lock_of(options):
             with ModelFile(source) as file:
                 only_cpu = _only_cpu(options, providers)
-                selection = NodeSelection(file.model, self._take, options, only_cpu)
+                selection = NodeSelection(
+                    file.model, self._take, self._precision, options, only_cpu
+                )
                 obstacle = selection.taken and self._hand_over(file, selection, options, load)
             if obstacle:
                 selection.decline_all(obstacle)
@@ -114,7 +119,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 onnxruntime.InferenceSession(
                     source, options, *arguments, disabled_optimizers=disabled_optimizers
                 )
-        self.jitgen_nodes, self.declined_nodes = list(selection.taken), selection.declined
+        self.jitgen_nodes, self.declined_nodes = selection.taken, selection.declined
+        # For `jitgen bench model`: each custom operator's nodes, and why any listed node was left.
+        self._regions = {each.name: each.members for each in selection.handovers}
+        self._reasons = selection.reasons
         if obstacle:
             message = f"every node stays with ONNX Runtime: {obstacle}"
             warnings.warn(message, RuntimeWarning, stacklevel=4)

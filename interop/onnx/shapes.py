@@ -8,11 +8,11 @@ the constants and the declared shapes of the inputs alone.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto
 
 from jitgen.interop.onnx.nodes import PartialShape
 from jitgen.interop.onnx.protos import bodies, graphs
@@ -57,12 +57,11 @@ def shape_of(value_type: TypeProto) -> PartialShape | None:
     return tuple(None if size < 0 else size for size in sizes)
 
 
-def redeclare(model: ModelProto, facts: GraphProto, taken: Iterable[NodeProto]) -> None:
-    """Declare the proven shapes of the `taken` nodes' outputs, and no unproven size after them.
+def redeclare(model: ModelProto, facts: GraphProto, own: Collection[str]) -> None:
+    """Declare the proven shapes of jitgen's `own` outputs, and no unproven size after them.
 
     `facts` is what `proven` returned for this model.
     """
-    own = [output for node in taken for output in node.output if output]
     successors = _successors(model.graph)
     affected = _reachable(own, successors)
     unread = {output.name for output in model.graph.output} - successors.keys()

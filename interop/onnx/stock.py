@@ -1,24 +1,29 @@
-"""One node on ONNX Runtime's own kernel: whether there is one, and running it in jitgen's place."""
+"""Nodes on ONNX Runtime's own kernels: whether it has them, and running them in jitgen's place."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import onnxruntime
 from onnx import ModelProto, NodeProto, helper
 
-from jitgen.interop.onnx.nodes import NodeInfo, NodeOperator
+from jitgen.interop.onnx.nodes import NodeInfo
 from jitgen.interop.onnx.protos import STANDARD_DOMAINS
 from jitgen.runtime.ops.ort.tensors import NodeTensors
 
 
-class StockNode:
-    """A copy of a node, as a model of its own. Its inputs and outputs are known by position."""
+class StockNodes:
+    """A copy of some nodes, as a model of its own. Its inputs and outputs are known by position."""
 
-    def __init__(self, model: ModelProto, proto: NodeProto, options: Any) -> None:
-        inputs = [name and f"input{i}" for i, name in enumerate(proto.input)]
-        outputs = [name and f"output{i}" for i, name in enumerate(proto.output)]
+    def __init__(
+        self,
+        model: ModelProto,
+        nodes: Iterable[NodeProto],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        options: Any,
+    ) -> None:
         self._inputs = [i for i, name in enumerate(inputs) if name]
         self._outputs = [i for i, name in enumerate(outputs) if name]
         self._own_threads = getattr(options, "use_per_session_threads", True)
@@ -27,11 +32,17 @@ class StockNode:
             ir_version=model.ir_version,
             opset_import=[each for each in model.opset_import if each.domain in STANDARD_DOMAINS],
         )
-        graph = self._model.graph
-        graph.node.add(
-            op_type=proto.op_type, input=inputs, output=outputs, attribute=proto.attribute
-        )
-        graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs if name)
+        graph, names = self._model.graph, {name: f"input{i}" for i, name in enumerate(inputs)}
+        names[""] = ""
+        for node in nodes:
+            names |= {name: f"value{len(names)}_{i}" for i, name in enumerate(node.output) if name}
+            graph.node.add(
+                op_type=node.op_type,
+                input=map(names.get, node.input),
+                output=map(names.get, node.output),
+                attribute=node.attribute,
+            )
+        graph.output.extend(helper.make_empty_tensor_value_info(names[n]) for n in outputs if n)
 
     def loads(self, node: NodeInfo) -> bool:
         """Whether the installed ONNX Runtime has a kernel for the node's types and attributes."""
@@ -60,7 +71,9 @@ class StockNode:
 class WithFallback:
     """Runs a node on jitgen, or on ONNX Runtime when jitgen refuses the tensors of some run."""
 
-    def __init__(self, name: str, operator: NodeOperator, stock: StockNode) -> None:
+    def __init__(
+        self, name: str, operator: Callable[[NodeTensors], None], stock: StockNodes
+    ) -> None:
         self._name, self._operator, self._stock = name, operator, stock
         self._warned = self._denied = False
 

@@ -106,6 +106,18 @@ class Script:
             self.add(Operation.ADD, words[index], 0, start + index)
         return table
 
+    def assign(self, result: int, value: int) -> None:
+        """Replace an earlier command's result."""
+        self.add(Operation.ADD, value, 0, self._operand(result)[0])
+
+    def call_with_table(self, function: int, first: int, words: Sequence[Any], result: int) -> None:
+        """The table's words are then free again. The answer replaces `result`, an earlier one."""
+        for word in words:
+            self._operand(word)
+        free = self._free
+        self._call(self._operand(result)[0], function, first, self.table(words))
+        self._free = free
+
     def answers(self, count: int) -> tuple[int, list[int]]:
         """The address of words for a function to write, and the values that they then hold."""
         start = self._reserve(count)

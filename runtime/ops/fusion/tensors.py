@@ -154,7 +154,7 @@ class Graph:
         axes, index = self._loops(tensor.shape)
         roots = self._elements([tensor.node], index)
         positions = [Position()] * len(tensor.shape)
-        for old, new in _matching_axes(tensor.shape, shape):
+        for old, new in matching_axes(tensor.shape, shape):
             if not all(self._space.can_merge(axes[a], axes[b], roots) for a, b in pairwise(old)):
                 return self.load(self._copied(tensor, shape), "copy")
             # The index runs past the end of the last axis, into the next step of the one before.
@@ -264,7 +264,7 @@ class Graph:
         return node
 
 
-def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that have as many elements in both shapes."""
     left, right = ([n for n, length in enumerate(each) if length != 1] for each in (old, new))
     runs = []

@@ -8,9 +8,10 @@ from cffi import FFI
 
 VERSION = 17  # ONNX Runtime 1.17. Later versions only append to the table.
 INVALID_ARGUMENT, RUNTIME_EXCEPTION = 2, 6
+DEFAULT_MEMORY, _ARENA_ALLOCATOR = 0, 1
 
 # By ONNX's numbers for element types.
-UNDEFINED, FLOAT, FLOAT16 = 0, 1, 10
+UNDEFINED, FLOAT, INT64, FLOAT16 = 0, 1, 7, 10
 DTYPES: dict[int, np.dtype[Any]] = {
     number: np.dtype(kind)
     for number, kind in enumerate(
@@ -31,11 +32,16 @@ _FUNCTIONS = {
     "GetDimensionsCount": (61, "size_t (*)(size_t, size_t *)"),
     "GetDimensions": (62, "size_t (*)(size_t, void *, size_t)"),
     "GetTensorTypeAndShape": (65, "size_t (*)(size_t, size_t *)"),
+    "CreateCpuMemoryInfo": (69, "size_t (*)(int, int, size_t *)"),
+    "AllocatorAlloc": (75, "size_t (*)(size_t, size_t, size_t *)"),
+    "AllocatorFree": (76, "size_t (*)(size_t, size_t)"),
     "KernelInfoGetAttribute_int64": (86, "size_t (*)(size_t, char *, int64_t *)"),
     "KernelContext_GetInput": (90, "size_t (*)(size_t, size_t, size_t *)"),
     "KernelContext_GetOutput": (91, "size_t (*)(size_t, size_t, int64_t *, size_t, size_t *)"),
     "ReleaseStatus": (93, "void (*)(size_t)"),
     "ReleaseTensorTypeAndShapeInfo": (99, "void (*)(size_t)"),
+    "ReleaseAllocator": (132, "void (*)(size_t)"),
+    "KernelContext_GetAllocator": (253, "size_t (*)(size_t, size_t, size_t *)"),
     "KernelContext_ParallelFor": (274, "size_t (*)(size_t, size_t, size_t, size_t, void *)"),
 }
 
@@ -58,16 +64,25 @@ ffi.cdef("""
 class OrtApi:
     """The functions above, as attributes."""
 
+    handler: int  # `status handler(key, input, missed)`, by which generated code enters Python
+
     def __init__(self, base: Any) -> None:
         table = base.GetApi(VERSION)
         for name, (index, signature) in _FUNCTIONS.items():
             setattr(self, name, ffi.cast(signature, table[index]))
+        self.cpu_memory = self.ask("CreateCpuMemoryInfo", _ARENA_ALLOCATOR, DEFAULT_MEMORY)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{name} is not among the declared functions of OrtApi")
 
     def address(self, name: str) -> int:
         return int(ffi.cast("size_t", getattr(self, name)))
+
+    def ask(self, name: str, *arguments: int) -> int:
+        """Call a function that answers through its last argument."""
+        answer = ffi.new("size_t *")
+        self.check(getattr(self, name)(*arguments, answer))
+        return int(answer[0])
 
     def check(self, status: int) -> None:
         if status:

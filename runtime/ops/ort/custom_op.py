@@ -10,23 +10,38 @@ import weakref
 from functools import cache
 from typing import Any
 
-from jitgen.kernels.system import launcher
 from jitgen.runtime.machine import dispatch, threads
-from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.pages import ExecutablePages
 from jitgen.runtime.ops.ort import c_api, callbacks, library
 from jitgen.runtime.ops.ort.c_api import DTYPES, FLOAT, FLOAT16, OrtApi, ffi
 from jitgen.runtime.ops.ort.callbacks import immortal
-from jitgen.runtime.ops.ort.node import nodes_by_key
-from jitgen.runtime.ops.ort.node_recording import LAUNCHER
+from jitgen.runtime.ops.ort.tensors import handlers_by_key
+from jitgen.runtime.ops.ort.traces import launcher_function
 
 DOMAIN, DOMAIN_VERSION = "jitgen", 1
 KEY = "key"  # the attribute that names a node's `CustomNode`
-MOST_INPUTS, MOST_OUTPUTS = 8, 3  # an LSTM's
+MOST_INPUTS, MOST_OUTPUTS = 8, 3  # of a single node: an LSTM's
+REGION = "JitgenRegion"  # has any inputs and outputs, whose types the model must declare
 
-_OPTIONAL, _DEFAULT_MEMORY = 1, 0
+_OPTIONAL, _VARIADIC = 1, 2
 _CPU, _NO_PROVIDER = "CPUExecutionProvider", "NoExecutionProvider"
 _RET = b"\xc3"
+_FIXED_PORTS = {
+    "GetInputTypeCount": MOST_INPUTS,
+    "GetOutputTypeCount": MOST_OUTPUTS,
+    "GetInputCharacteristic": _OPTIONAL,
+    "GetOutputCharacteristic": _OPTIONAL,
+}
+_VARIADIC_PORTS = {
+    getter.format(side): answer
+    for side in ("Input", "Output")
+    for getter, answer in {
+        "Get{}TypeCount": 1,
+        "Get{}Characteristic": _VARIADIC,
+        "GetVariadic{}MinArity": 1,
+        "GetVariadic{}Homogeneity": False,
+    }.items()
+}
 
 _registered: weakref.WeakSet[Any] = weakref.WeakSet()
 # What a node raised that has no status code, such as Ctrl-C. It waits here for `run` to return.
@@ -95,8 +110,10 @@ def _domain(base: int) -> tuple[OrtApi, int]:
         providers = {element: _NO_PROVIDER, computed_type(element): _CPU}
         # A definition for no provider only adds its type to those that the operator accepts.
         for tensor_type, provider in providers.items():
-            definition = _definition(op_type(element), tensor_type, provider, kernel)
+            definition = _definition(op_type(element), tensor_type, provider, kernel, _FIXED_PORTS)
             api.check(api.CustomOpDomain_Add(domain[0], definition))
+    region = _definition(REGION, c_api.UNDEFINED, _CPU, kernel, _VARIADIC_PORTS)
+    api.check(api.CustomOpDomain_Add(domain[0], region))
     return api, domain[0]
 
 
@@ -106,12 +123,11 @@ def _kernel_functions(api: OrtApi) -> dict[str, int]:
     def create(_op: int, _api: int, info: int, result: int) -> int:
         kernel = ffi.cast("int64_t *", result)
         api.check(api.KernelInfoGetAttribute_int64(info, KEY.encode(), kernel))
-        kernel[0] = nodes_by_key[kernel[0]].attach(api, handler)
+        kernel[0] = handlers_by_key[kernel[0]].attach(api)
         return 0
 
     def handle(key: int, context: int, missed: int) -> int:
-        nodes_by_key[key].compute(api, context, bool(missed))
-        return 0
+        return int(handlers_by_key[key].compute(api, context, bool(missed)))
 
     def status(error: BaseException) -> int:
         if not isinstance(error, Exception) or isinstance(error, MemoryError):
@@ -123,26 +139,25 @@ def _kernel_functions(api: OrtApi) -> dict[str, int]:
 
     message = callbacks.string("jitgen: an exception was raised while another was being reported")
     failure = api.address("CreateStatus"), c_api.RUNTIME_EXCEPTION, message
-    handler = callbacks.calling(handle, status, failure)
+    api.handler = callbacks.calling(handle, status, failure)
     return {
         "CreateKernelV2": callbacks.calling(create, status, failure),
-        "KernelComputeV2": immortal(system_function(launcher.generate, LAUNCHER)).address,
+        "KernelComputeV2": immortal(launcher_function()).address,
         "KernelDestroy": callbacks.returning(0),  # the `CustomNode` owns everything
     }
 
 
-def _definition(name: str, element: int, provider: str, kernel: dict[str, int]) -> Any:
+def _definition(
+    name: str, element: int, provider: str, kernel: dict[str, int], ports: dict[str, int]
+) -> Any:
     answers = {
         "GetName": callbacks.string(name),
         "GetExecutionProviderType": callbacks.string(provider),
-        "GetInputTypeCount": MOST_INPUTS,
         "GetOutputType": element,
-        "GetOutputTypeCount": MOST_OUTPUTS,
-        "GetInputCharacteristic": _OPTIONAL,
-        "GetOutputCharacteristic": _OPTIONAL,
-        "GetInputMemoryType": _DEFAULT_MEMORY,
+        "GetInputMemoryType": c_api.DEFAULT_MEMORY,
         "GetStartVersion": DOMAIN_VERSION,
         "GetEndVersion": 2**31 - 1,
+        **ports,
     }
     getters = {field: callbacks.returning(answer) for field, answer in answers.items()}
     getters["GetInputType"] = callbacks.returning(c_api.UNDEFINED, at_index_0=element)

@@ -1,16 +1,13 @@
 """A node that ONNX Runtime hands to jitgen."""
 
 import secrets
-import weakref
 from collections.abc import Callable
 
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.pool import MAX_THREADS
 from jitgen.runtime.ops.ort.c_api import OrtApi
 from jitgen.runtime.ops.ort.node_launch import NodeLaunch
-from jitgen.runtime.ops.ort.tensors import NodePorts, NodeTensors, running
-
-nodes_by_key: weakref.WeakValueDictionary[int, "CustomNode"] = weakref.WeakValueDictionary()
+from jitgen.runtime.ops.ort.tensors import NodePorts, NodeTensors, handlers_by_key, running
 
 
 class CustomNode:
@@ -24,14 +21,14 @@ class CustomNode:
         self._resident_weights = ports.packed
         self._idle: list[NodeTensors] = []
         self._launch: NodeLaunch | None = None
-        nodes_by_key[self.key] = self
+        handlers_by_key[self.key] = self
 
-    def attach(self, api: OrtApi, handler: int) -> int:
-        """What the launcher works from. It calls `handler` for the runs that need `compute`."""
-        self._launch = self._launch or NodeLaunch(api, self._ports, handler, self.key)
+    def attach(self, api: OrtApi) -> int:
+        """What the launcher works from. It calls the handler for the runs that need `compute`."""
+        self._launch = self._launch or NodeLaunch(api, self.key)
         return self._launch.address
 
-    def compute(self, api: OrtApi, context: int, missed: bool) -> None:
+    def compute(self, api: OrtApi, context: int, missed: bool) -> int:
         try:
             tensors = self._idle.pop()
         except IndexError:  # the first call, or another thread is in one
@@ -48,3 +45,4 @@ class CustomNode:
             tensors.page_out(position)
         self._resident_weights = ()
         self._idle.append(tensors)
+        return 0

@@ -1,7 +1,8 @@
 """A running node's inputs and outputs, as arrays over ONNX Runtime's own memory."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
 from mmap import PAGESIZE
@@ -25,10 +26,13 @@ _MEMORY = memoryview(ffi.buffer(ffi.cast("char *", _ORIGIN), 2**62))
 running: ContextVar["NodeTensors"] = ContextVar("running")
 
 
+# By key, each node and stage that generated code may hand a call to, through its `compute`.
+handlers_by_key: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
 class NodePorts(NamedTuple):
-    element: int  # of the outputs
     inputs: Sequence[int]  # the positions that are not left out
-    outputs: Sequence[int]
+    outputs: Mapping[int, int]  # likewise, each with its element type
     packed: Sequence[int]  # of the inputs, those that only the first call should need
 
 
@@ -42,13 +46,13 @@ class NodeTensors:
         self.missed = False  # whether the run came here because no trace fitted it
         self._launch = launch
         self._threads = thread_count
-        self._api, self._dtype = api, DTYPES[ports.element]
-        self._inputs, self._outputs = ports.inputs, ports.outputs
+        self._api = api
+        self._inputs, self._outputs = set(ports.inputs), ports.outputs
         self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
 
     @property
     def hosts(self) -> threads.Hosts:
-        return threads.Hosts(self._threads, _on_session_threads(self._api), self.context)
+        return session_threads(self._api, self._threads, self.context)
 
     def launch(self, plan: Callable[..., None], positions: Sequence[int]) -> None:
         """Run `plan(steps, output, *inputs)` on views of the inputs at these positions.
@@ -85,7 +89,7 @@ class NodeTensors:
             return None
         api, word = self._api, self._word
         api.check(api.KernelContext_GetOutput(self.context, position, shape, len(shape), word))
-        return self._array(word[0], shape, self._dtype)
+        return self._array(word[0], shape, DTYPES[self._outputs[position]])
 
     def page_out(self, position: int) -> None:
         """Advise the system to take back an input's memory. Its values can still be read."""
@@ -99,6 +103,10 @@ class NodeTensors:
         if data := self._word[0]:
             return ndarray(shape, dtype, _MEMORY, data - _ORIGIN)
         return ndarray(shape, dtype)  # an empty tensor has no memory
+
+
+def session_threads(api: OrtApi, count: int, context: int) -> threads.Hosts:
+    return threads.Hosts(count, _on_session_threads(api), context)
 
 
 @cache

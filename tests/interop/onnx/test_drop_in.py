@@ -86,8 +86,9 @@ def test_axes_that_a_run_overrides_decide_the_shape():
         }
     """)
     session, x = session_of(model), np.ones((2, 3), np.float32)
-    assert traced_run(session, {"x": x})[0].tolist() == [1, 3]
-    assert traced_run(session, {"x": x, "axes": np.int64([1])})[0].tolist() == [2, 1]
+    assert session.jitgen_nodes == ["sum", "shape"]
+    assert session.run(None, {"x": x})[0].tolist() == [1, 3]
+    assert session.run(None, {"x": x, "axes": np.int64([1])})[0].tolist() == [2, 1]
 
 
 @pytest.mark.parametrize(
@@ -162,10 +163,10 @@ def test_a_size_that_only_the_run_shows_goes_back_to_onnxruntime():
 def test_every_related_node_that_is_left_has_its_reason():
     model = parsed("""
         reasons (float[2, 1, 1] x, float[1, 1, 1] w, int64[1] axes) => (float[1, 1, 1] y)
-            <float[2] two = {1, 2}>
+            <float[2] two = {1, 2}, uint8[1, 1, 1] bytes = {1}>
         {
             small = ReduceMax <axes = [0]> (x)
-            other = ReduceLogSumExp(x)
+            other = ConvInteger(bytes, bytes)
             folded = ReduceMin(two)
             open = ReduceSum(x, axes)
             changing = RNN <hidden_size = 1> (x, w, w)
@@ -176,7 +177,7 @@ def test_every_related_node_that_is_left_has_its_reason():
     """)
     assert session_of(model, "auto").declined_nodes == {
         "small": "not worth the hand-over",
-        "other": "unsupported: operator ReduceLogSumExp",
+        "other": "unsupported: operator ConvInteger",
         "folded": "its inputs are all constant",
         "open": "its shape or its axes are not known when the model loads",
         "changing": "its weights may change, so they would be packed in every run",
@@ -193,7 +194,7 @@ def test_nodes_of_one_name_are_listed_apart():
     }
     feeds = {"flag": np.array(True), "X": normal(np.random.default_rng(0), 3)}
     session = session_of(model_of([helper.make_node("If", ["flag"], ["Y"], **branches)], feeds, {}))
-    assert (session.jitgen_nodes, list(session.declined_nodes)) == (["same"], ["same (2)"])
+    assert session.jitgen_nodes == ["same", "same (2)"]
 
 
 def test_nodes_are_chosen_again_for_other_providers(monkeypatch):

@@ -13,7 +13,7 @@ from tests.interop.onnx.models import options, traced_run
 def test_silero_vad_streams_with_carried_state():
     path = models.silero_vad()
     ours, theirs = InferenceSession(path, options()), onnxruntime.InferenceSession(path, options())
-    assert ours.jitgen_nodes == ["/recurrent/LSTM"]
+    assert {"/recurrent/LSTM", "/stft/Conv"} <= set(ours.jitgen_nodes)
     time = np.arange(100 * 576) / 16_000
     pitch = 2 * np.pi * (120 * time + 3 * np.sin(7 * time))
     voice = sum(np.sin(k * pitch) / k for k in range(1, 20)) * np.sin(9 * time).clip(0) / 5
@@ -27,7 +27,8 @@ def test_silero_vad_streams_with_carried_state():
 
     for found, expected in zip(stream(ours), stream(theirs), strict=True):
         for one, other in zip(found, expected, strict=True):
-            np.testing.assert_allclose(one, other, rtol=0, atol=1e-4, strict=True)
+            largest = np.abs(other).max(initial=1)  # the cell state passes 10
+            np.testing.assert_allclose(one, other, rtol=0, atol=1e-4 * largest, strict=True)
 
 
 def test_piper_speaks():
@@ -39,7 +40,9 @@ def test_piper_speaks():
         "scales": np.float32([0, 1, 0]),  # no noise
     }
     session = InferenceSession(models.piper_voice(), options(2))
-    assert session.jitgen_nodes == [f"/dec/ups.{layer}/ConvTranspose" for layer in range(3)]
+    assert {"/dec/conv_pre/Conv", "/dec/ups.2/ConvTranspose", "/dec/Tanh"} <= set(
+        session.jitgen_nodes
+    )
     (expected,) = onnxruntime.InferenceSession(models.piper_voice(), options(2)).run(None, feeds)
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(traced_run(session, feeds)[0], expected, 0, 1e-4, strict=True)

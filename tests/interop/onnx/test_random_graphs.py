@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from jitgen.interop.onnx import InferenceSession, model_file, selection
+from jitgen.interop.onnx import InferenceSession, model_file, rewriting
 from tests.interop.onnx.models import options
 from tests.interop.onnx.random_graphs import RandomModel
 
@@ -36,7 +36,7 @@ def test_random_graph(seed, tmp_path, monkeypatch):
     tolerance = 1e-2 if case.uses_half else 1e-4
     if seed % 2:  # treat these small weights as large ones are treated
         monkeypatch.setattr(model_file, "_LARGE", 300)
-        monkeypatch.setattr(selection, "_LARGE_WEIGHT", 1)
+        monkeypatch.setattr(rewriting, "_LARGE_WEIGHT", 1)
     if seed % 4 == 0:
         chosen.graph_optimization_level = LEVELS.ORT_DISABLE_ALL
 

@@ -14,7 +14,7 @@ import jitgen
 from jitgen.interop.onnx import InferenceSession
 from jitgen.interop.onnx.recurrent import RecurrentOperator
 from jitgen.runtime.machine import threads
-from jitgen.runtime.ops.ort.node import nodes_by_key
+from jitgen.runtime.ops.ort.tensors import handlers_by_key
 from tests.interop.onnx.models import (
     GATES,
     assert_same,
@@ -201,7 +201,7 @@ def test_a_loop_may_carry_the_weights():
     body = graph_of(steps, {"i": count, "go": flag, "W": weights["W"]}, {}, ["on", "next", "Y_h"])
     loop = helper.make_node("Loop", ["count", "", "first"], ["last", "all"], body=body)
     constants = {"first": weights.pop("W"), "count": count, **weights}
-    assert_taken_and_right(model_of([loop], feeds, constants), feeds)
+    assert_taken_and_right(model_of([loop], feeds, constants), feeds, taken=["node", "next", "on"])
 
 
 def test_sequences_pass_by_and_any_output_can_be_asked_for():
@@ -284,14 +284,14 @@ def test_ctrl_c_comes_out_as_itself(lstm, monkeypatch):
 
 def test_a_dropped_session_frees_its_nodes(lstm):
     model, feeds = lstm
-    others = set(nodes_by_key)
+    others = set(handlers_by_key)
     session = session_of(model)
     session.set_providers(["CPUExecutionProvider"])
     for _ in range(3):
         session.run(None, feeds)
-    assert len(set(nodes_by_key) - others) == 1
+    assert len(set(handlers_by_key) - others) == 1
     del session
-    assert not set(nodes_by_key) - others
+    assert not set(handlers_by_key) - others
 
 
 def test_fork_and_exit_with_a_live_session():

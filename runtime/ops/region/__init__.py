@@ -1,0 +1,1 @@
+"""Planning a network of convolutions, element-wise operations and reductions as one call."""

@@ -1,0 +1,198 @@
+"""Connected nodes run as one region, with ONNX Runtime's answers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+import pytest
+
+import jitgen
+from jitgen.interop.onnx import InferenceSession
+from jitgen.runtime.ops.ort import node, stage_launch
+from tests.interop.onnx.models import assert_same, normal, on_onnxruntime, options, session_of
+from tests.interop.onnx.random_regions import RandomNetwork
+from tests.interop.onnx.test_random_graphs import agree
+
+QUICK, LONG = 8, 400
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # as a hand-back would give
+
+
+def parsed(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+    rng = np.random.default_rng(0)
+    for name, shape in weights.items():
+        array = normal(rng, *shape, scale=np.prod(shape[1:]) ** -0.5)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def signal(*shape):
+    return {"x": normal(np.random.default_rng(shape), *shape)}
+
+
+@pytest.fixture(scope="module")
+def block():
+    """A vocoder's residual block."""
+    text = """
+        block (float[1, 32, n] x) => (float[1, 32, n] y) {
+            a = Conv <pads = [1, 1]> (x, w)
+            b = LeakyRelu(a)
+            c = Conv <pads = [1, 1]> (b, w)
+            d = Add(c, a)
+            e = LeakyRelu(d)
+            f = Conv <pads = [1, 1]> (e, w)
+            y = Tanh(f)
+        }
+    """
+    return parsed(text, w=(32, 32, 3))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.fuzz) for n in range(QUICK, LONG))]
+)
+def test_random_network(seed):
+    network, plain = RandomNetwork(seed), options()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    theirs = onnxruntime.InferenceSession(network.model.SerializeToString(), plain)
+    ours = session_of(network.model, threads=1 + seed % 2)
+    assert ours.jitgen_nodes
+    assert not ours.declined_nodes
+    runs = [network.feeds() for _ in range(4)] * 2
+    with ThreadPoolExecutor(1 + seed % 3) as pool:
+        for feeds, found in zip(
+            runs, pool.map(lambda feeds: ours.run(None, feeds), runs), strict=True
+        ):
+            assert agree(found, theirs.run(None, feeds), 1e-4)
+
+
+def test_element_wise_nodes_fuse_into_the_convolutions(block):
+    session, feeds = session_of(block, "auto"), signal(1, 32, 50)
+    assert session.jitgen_nodes == list("abcdefy")
+    session.run(None, feeds)
+    with jitgen.trace() as kernels:
+        assert_same(session.run(None, feeds), on_onnxruntime(block, feeds))
+    assert len(kernels) == 3
+
+
+def test_a_region_runs_on_every_level(block, isa):
+    feeds = signal(1, 32, 20)
+    with jitgen.trace() as kernels:
+        assert_same(session_of(block).run(None, feeds), on_onnxruntime(block, feeds))
+    assert {str(kernel.isa) for kernel in kernels} == {str(isa)}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_new_lengths_stay_out_of_python(block, threads, monkeypatch):
+    entries = []
+    for owner in node.CustomNode, stage_launch.StageLaunch:
+
+        def counted(*arguments, compute=owner.compute):
+            entries.append(arguments)
+            return compute(*arguments)
+
+        monkeypatch.setattr(owner, "compute", counted)
+    session = session_of(block, threads=threads)
+    for length in range(1000, 1400, 100):
+        session.run(None, signal(1, 32, length))
+    assert entries
+    entries.clear()
+    for length in range(1001, 3000, 131):
+        feeds = signal(1, 32, length)
+        assert_same(session.run(None, feeds), on_onnxruntime(block, feeds), 1e-4)
+    assert not entries
+
+
+def test_results_depend_neither_on_the_threads_nor_on_earlier_runs(block):
+    one, two, feeds = session_of(block), session_of(block, threads=2), signal(1, 32, 2000)
+    first = one.run(None, feeds)
+    for session in one, two, two, two:
+        session.run(None, signal(1, 32, 7))
+        assert_same(session.run(None, feeds), first, tolerance=0)
+
+
+def test_a_node_left_outside_cuts_a_region_that_would_make_a_cycle():
+    text = """
+        cycle (float[1, 4, n] x, bool flag) => (float[1, 4, n] y) {
+            a = Conv(x, w)
+            b = Relu(a)
+            c = If(flag) <
+                then_branch = yes () => (float[1, 4, n] d) { d = Shrink(b) },
+                else_branch = no () => (float[1, 4, n] e) { e = Shrink(a) }
+            >
+            f = Add(c, b)
+            y = Conv(f, w)
+        }
+    """
+    model, feeds = parsed(text, w=(4, 4, 1)), signal(1, 4, 9) | {"flag": np.array(True)}
+    session = session_of(model)
+    assert list(session._regions.values()) == [["a", "b"], ["f", "y"]]
+    assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
+
+
+def test_weights_that_a_run_computes_are_packed_in_every_run():
+    text = """
+        computed (float[1, 4, n] x, float[4, 4, 3] w) => (float[1, 4, m] y) {
+            a = Tanh(w)
+            b = Relu(x)
+            y = Conv(b, a)
+        }
+    """
+    model, rng = parsed(text), np.random.default_rng(0)
+    session = session_of(model)
+    assert sorted(session.jitgen_nodes) == ["a", "b", "y"]
+    for _ in range(4):
+        feeds = signal(1, 4, 9) | {"w": normal(rng, 4, 4, 3)}
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
+    reason = session_of(model, "auto").declined_nodes["y"]
+    assert reason == "its weights may change, so they would be packed in every run"
+
+
+def test_a_run_that_a_region_refuses_goes_to_onnxruntime():
+    model = parsed("total (float[n, 3] x) => (float[1, 1] y) { a = Abs(x) y = ReduceSum(a) }")
+    session = session_of(model)
+    for rows in 2, 3, 4:
+        session.run(None, signal(rows, 3))
+    with pytest.warns(RuntimeWarning, match="'a to y' ran on ONNX Runtime.*no empty axis"):
+        assert session.run(None, signal(0, 3))[0].tolist() == [[0]]
+    assert_same(session.run(None, signal(5, 3)), on_onnxruntime(model, signal(5, 3)))
+
+
+def test_a_faulty_input_names_the_node():
+    model = parsed(
+        "short (float[1, 4, n] x) => (float[1, 4, m] y) { a = Abs(x) y = Conv(a, w) }", w=(4, 4, 5)
+    )
+    with pytest.raises(Exception, match=r"Conv node 'y'.* at least 1"):
+        session_of(model).run(None, signal(1, 4, 3))
+
+
+def test_an_empty_batch():
+    model = parsed(
+        "none (float[b, 4, 9] x) => (float[b, 4, 7] y) { a = Conv(x, w) y = Relu(a) }", w=(4, 4, 3)
+    )
+    assert session_of(model).run(None, signal(0, 4, 9))[0].shape == (0, 4, 7)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("y = Conv(x, w)", "not worth the hand-over"),
+        (
+            "q = QuantizeLinear(x, one) d = DequantizeLinear(q, one) y = Conv(d, w)",
+            "ONNX Runtime may run it on integers",
+        ),
+    ],
+)
+def test_what_auto_leaves(body, reason):
+    image = "float[1, 64, 56, 56]"
+    text = f"left ({image} x) => ({image} y) <float one = {{1}}> {{ {body} }}"
+    assert session_of(parsed(text, w=(64, 64, 1, 1)), "auto").declined_nodes == {"y": reason}
+
+
+def test_precision(block):
+    feeds, model = signal(1, 32, 300), block.SerializeToString()
+    found = InferenceSession(model, options(), precision="high").run(None, feeds)
+    assert_same(found, on_onnxruntime(block, feeds), 2e-3)
+    with pytest.raises(ValueError, match="precision must be 'highest' or 'high'; got 'low'"):
+        InferenceSession(model, precision="low")
