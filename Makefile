@@ -4,14 +4,18 @@ BIN := $(VENV)/bin
 # mypy needs the installed shape, in which the top-level folders are inside the package.
 LINKS := build/links
 LAYERS := kernels runtime interop benchmarks
+WINDOWS_TESTS := tests/asm tests/simd tests/expr tests/runtime tests/interop/onnx/test_session.py
 
-.PHONY: demo test fuzz lint types clean
+.PHONY: demo test test-windows fuzz lint types clean
 
 demo: $(VENV)/installed
 	$(BIN)/jitgen demo
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-windows: $(VENV)/installed
+	PIP=$(BIN)/pip tools/test_windows.sh -n 2 --best-isa-only $(WINDOWS_TESTS) $(ARGS)
 
 fuzz: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 --fuzz $(ARGS)

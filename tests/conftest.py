@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 
@@ -21,6 +22,11 @@ def pytest_addoption(parser):
         choices=ISA_NAMES,
         metavar="ISA",
         help="act as a machine whose best level is ISA: the others run under emulation",
+    )
+    parser.addoption(
+        "--best-isa-only",
+        action="store_true",
+        help="leave out the tests of other levels than this CPU's best, as where no emulator runs",
     )
 
 
@@ -45,9 +51,16 @@ def _checked(link):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--fuzz"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("fuzz")])
-        items[:] = [item for item in items if not item.get_closest_marker("fuzz")]
+    def is_wanted(item):
+        level = getattr(getattr(item, "callspec", None), "params", {}).get("isa")
+        if level and config.getoption("--best-isa-only") and str(level) != jitgen.active_isa():
+            return False
+        if item.get_closest_marker("linux") and sys.platform != "linux":
+            return False
+        return config.getoption("--fuzz") or not item.get_closest_marker("fuzz")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")

@@ -3,20 +3,29 @@
 import ctypes
 import math
 import mmap
+import sys
 
 import numpy as np
 
 SIDES = ("front", "back")
 PAGE = mmap.PAGESIZE
-NO_ACCESS = 0
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+if sys.platform == "win32":
+    NO_ACCESS, _PRIVATE = 1, {}
 
+    def protect(address, size, protection):
+        where, before = (ctypes.c_void_p(address), ctypes.c_size_t(size)), ctypes.c_uint32()
+        if not ctypes.windll.kernel32.VirtualProtect(*where, protection, ctypes.byref(before)):
+            raise ctypes.WinError()
 
-def protect(address, size, protection):
-    if _libc.mprotect(address, size, protection):
-        raise OSError(ctypes.get_errno(), "mprotect failed")
+else:
+    NO_ACCESS, _PRIVATE = 0, {"flags": mmap.MAP_PRIVATE}
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+    def protect(address, size, protection):
+        if _libc.mprotect(address, size, protection):
+            raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
 def guarded_empty(shape, dtype, side, alignment=1):
@@ -30,7 +39,7 @@ def guarded_empty(shape, dtype, side, alignment=1):
     dtype = np.dtype(dtype)
     size = int(math.prod(shape) if np.iterable(shape) else shape) * dtype.itemsize
     span = -(-size // PAGE) * PAGE
-    memory = np.frombuffer(mmap.mmap(-1, span + 2 * PAGE, mmap.MAP_PRIVATE), np.uint8)
+    memory = np.frombuffer(mmap.mmap(-1, span + 2 * PAGE, **_PRIVATE), np.uint8)
     memory[PAGE : PAGE + span] = 0xFF
     for offset in (0, PAGE + span):
         protect(memory.ctypes.data + offset, PAGE, NO_ACCESS)

@@ -1,5 +1,6 @@
 """Putting a rewritten model where ONNX Runtime can load it."""
 
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,7 +34,8 @@ def staged(
         if file.has_large_tensors and not data and not data_folder:
             with suppress(OSError):  # a container may have nowhere to write
                 written = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-                file.write(written, apart=packed_weights)
+                # Windows cannot remove a file that is mapped.
+                file.write(written, apart=() if sys.platform == "win32" else packed_weights)
                 path = str(written)
         if path:
             yield StagedModel(path)

@@ -11,7 +11,9 @@ from jitgen.isa import Isa
 
 _PAGE = 4096
 _FRAME_ALIGNMENT = 64
-_SHADOW_BYTES = 32  # a Windows callee owns this much above its return address
+MOST_ARGUMENTS = 6
+# A Windows callee owns a word for each argument above its return address, and finds the last there.
+_SHADOW_BYTES = 8 * MOST_ARGUMENTS
 
 
 class Abi(NamedTuple):
@@ -25,6 +27,11 @@ class Abi(NamedTuple):
     def argument(self) -> Register:
         """The register of the first argument, which is a kernel's only one."""
         return gpr(self.argument_gprs[0])
+
+    def outgoing(self, position: int) -> Register | Memory:
+        """Where a callee finds this argument."""
+        in_register = position < len(self.argument_gprs)
+        return gpr(self.argument_gprs[position]) if in_register else Memory(RSP, 8 * position)
 
 
 SYSTEM_V = Abi(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitgen.asm.abi import active_abi, entry_and_exit
+from jitgen.asm.abi import MOST_ARGUMENTS, active_abi, entry_and_exit
 from jitgen.asm.arguments import ArgumentType, layout, offset_of
 from jitgen.asm.builder import Builder
 from jitgen.asm.carrying import checked_body
@@ -64,11 +64,16 @@ class Assembler(Builder):
         arguments: ArgumentType,
         *,
         flush_subnormals: bool = False,
+        more_arguments: int = 0,
     ) -> None:
         super().__init__(isa)
         self.name, self.abi, self.flush_subnormals = name, active_abi.get(), flush_subnormals
         self._arguments = arguments
         self._skipped: Label | None = None
+        # Up to three, of a function that another library calls.
+        self.more_arguments = [self.local(8) for _ in range(more_arguments)]
+        for slot, number in zip(self.more_arguments, self.abi.argument_gprs[1:]):
+            self.MOV(slot, gpr(number))
         self.argument_address = Int(self)
         self.MOV(self.argument_address, self.abi.argument)
         self.args = Arguments(arguments, self.argument_address)
@@ -81,10 +86,6 @@ class Assembler(Builder):
     def integer(self, value: Source | None = None) -> Int:
         """A new integer register that starts as a number, another register or 8 bytes of memory."""
         return Int(self, value)
-
-    def incoming(self, position: int) -> Int:
-        """A further argument of a function that another library calls. Ask before anything else."""
-        return Int(self, Int(self, pinned=gpr(self.abi.argument_gprs[position])))
 
     def address_of(self, memory: Memory) -> Int:
         address = Int(self)
@@ -179,10 +180,11 @@ class Assembler(Builder):
 
         Its result is in the returned place.
         """
-        registers = [_CALLEE, *map(gpr, self.abi.argument_gprs)]
         values = function, argument, *more
-        if len(values) > len(registers):
-            raise ValueError(f"a call takes at most {len(registers) - 1} arguments here")
+        if len(values) > 1 + MOST_ARGUMENTS:
+            raise ValueError(
+                f"a call takes at most {MOST_ARGUMENTS} arguments; got {len(more) + 1}"
+            )
         staged = [self.local(8) for _ in values]
         for slot, value in zip(staged, values):
             self.MOV(slot, Int(self, value))
@@ -190,8 +192,10 @@ class Assembler(Builder):
         saved = [(gpr(number), self.local(8)) for number in self.abi.volatile_gprs]
         for register, slot in saved:
             self.MOV(slot, register)
-        for register, slot in zip(registers, staged):
-            self.MOV(register, slot)
+        for place, slot in zip([_CALLEE, *map(self.abi.outgoing, range(MOST_ARGUMENTS))], staged):
+            self.MOV(RAX if isinstance(place, Memory) else place, slot)
+            if isinstance(place, Memory):
+                self.MOV(place, RAX)
         if self.isa.avx:
             self.VZEROUPPER()
         self.MOV(RAX, 0)  # tells a variadic function that no argument is in a vector register

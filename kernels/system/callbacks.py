@@ -1,4 +1,4 @@
-"""System V functions for another library to call, which return a constant or enter Python.
+"""Functions for another library to call, which return a constant or enter Python.
 
 They stand in for cffi's and ctypes' callbacks, whose pages are writable and executable at once.
 Each is a closure: it reads a struct in its own constant pool, which `bind` fills in. So the
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jitgen.asm.arguments import ArgumentType
 from jitgen.asm.assembler import Arguments, Assembler, Kernel
-from jitgen.asm.operands import RAX, RCX, RDX, RSI
+from jitgen.asm.operands import RAX
 from jitgen.asm.scalars import Int, Source
 from jitgen.isa import Isa
 
@@ -52,8 +52,8 @@ def bind(kernel: Kernel, closure: GetterClosure | CallbackClosure) -> bytes:
 
 def generate_getter(_: None, isa: Isa) -> Kernel:
     """`get(object, index)`"""
-    asm = Assembler("return_constant", isa, NoStruct)
-    index = asm.integer(Int(asm, pinned=RSI))
+    asm = Assembler("return_constant", isa, NoStruct, more_arguments=1)
+    index = asm.integer(asm.more_arguments[0])
     closure = _closure(asm, GetterClosure)
     answer = closure.elsewhere
     answer.set_if(index == 0, closure.at_index_0)
@@ -63,9 +63,8 @@ def generate_getter(_: None, isa: Isa) -> Kernel:
 
 def generate_callback(_: None, isa: Isa) -> Kernel:
     """Errors are caught here, since a pending Ctrl-C is raised before a function's first `try`."""
-    asm = Assembler("call_python", isa, NoStruct)
-    incoming = [Int(asm, pinned=register) for register in (RSI, RDX, RCX)]
-    arguments = [asm.argument_address, *map(asm.integer, incoming)]
+    asm = Assembler("call_python", isa, NoStruct, more_arguments=3)
+    arguments: list[Source] = [asm.argument_address, *asm.more_arguments]
     closure = _closure(asm, CallbackClosure)
 
     def call(function: str, *values: Source) -> Int:

@@ -7,6 +7,7 @@ scale plus an offset, so that most of a planner's arithmetic takes no command of
 from enum import IntEnum
 from typing import NamedTuple
 
+from jitgen.asm.abi import MOST_ARGUMENTS
 from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.asm.assembler import Arguments, Assembler, Kernel
 from jitgen.asm.operands import RAX, RDX, TOUCH, Bank, Label
@@ -15,7 +16,6 @@ from jitgen.isa import Isa
 
 # The words that have a meaning from the start. A call's further arguments follow them.
 ZERO, FRAME_ADDRESS, INPUT, MORE_ARGUMENTS = range(4)
-MOST_ARGUMENTS = 6
 
 
 class Operation(IntEnum):
@@ -56,8 +56,8 @@ class LauncherConfig(NamedTuple):
 
 def generate(config: LauncherConfig, isa: Isa) -> Kernel:
     """`result launch(holder, input)`"""
-    asm = Assembler("launch", isa, Command)
-    given = asm.incoming(1)
+    asm = Assembler("launch", isa, Command, more_arguments=1)
+    given = asm.integer(asm.more_arguments[0])
     at = asm.integer(asm.argument_address.at(config.commands_offset))
     frame, result = asm.address_of(asm.local(config.frame_words * FIELD_BYTES)), asm.integer(0)
     follow, done = Label("follow_link"), Label("done")
@@ -129,6 +129,6 @@ def _perform(
             asm.CVTSD2SS(number, number)
             asm.MOVD(left.low(4), number)
         case Operation.CALL:
-            count = len(asm.abi.argument_gprs) - 1
+            count = MOST_ARGUMENTS - 1
             more = [frame.at(MORE_ARGUMENTS + n, FIELD_BYTES) for n in range(count)]
             left.set(asm.call(left, right, *more))

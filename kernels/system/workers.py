@@ -60,8 +60,8 @@ def spin(asm: Assembler, yield_function: Source, name: str) -> Iterator[tuple[Lo
 
 def generate_lead(_: None, isa: Isa) -> Kernel:
     """`lead(pool, job)`: post the job, work on it, and wait for the workers that joined."""
-    asm = Assembler("lead_job", isa, PoolState)
-    job, first = asm.incoming(1), asm.argument_address + MAILBOX_BYTES
+    asm = Assembler("lead_job", isa, PoolState, more_arguments=1)
+    job, first = asm.integer(asm.more_arguments[0]), asm.argument_address + MAILBOX_BYTES
     end = first + (Arguments(Job, job).threads - 1) * MAILBOX_BYTES
     was_busy = _exchange(asm, asm.args["busy"], 1)
     end.set_if(was_busy != 0, first)  # another caller has the workers, so the cores are busy anyway

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgen.asm.abi import MOST_ARGUMENTS
 from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.kernels.system import launcher
 from jitgen.kernels.system.launcher import Command, Operation
@@ -21,7 +22,7 @@ MEMMOVE, MEMSET = (
 _COMMAND_BYTES = layout(Command).size
 _LINK = Command._fields.index("link")
 _GUARDS = Operation.EQUAL, Operation.UNEQUAL, Operation.LESS
-_UNUSED = launcher.MORE_ARGUMENTS + launcher.MOST_ARGUMENTS  # takes the results that nobody reads
+_UNUSED = launcher.MORE_ARGUMENTS + MOST_ARGUMENTS  # takes the results that nobody reads
 
 
 class UnrecordableError(Exception):

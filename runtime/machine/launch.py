@@ -9,6 +9,7 @@ whatever their sizes, and any other call adds a trace.
 import ctypes
 import os
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ Planner = Callable[..., Any]
 MOST_COMMANDS = 2**16  # of one launch, which take 4.5 MB; it then starts afresh
 _MISSES_PER_TRACE = 8  # among calls whose sizes are all new
 _MOST_SEEN = 256
+_OUT_OF_MEMORY = MemoryError, OSError, ImportError  # a trace only saves time
 _METH_VARARGS = 1
 
 
@@ -88,25 +90,33 @@ class Launch:
         self._tree = _NO_TRACES
 
     def _record(self, arguments: tuple[Any, ...]) -> Any:
-        if not target().is_native or not self._misses.worth_tracing(_sizes(arguments)):
-            return run_once(self._plan, *arguments)
-        with _setup_lock:
-            from jitgen.runtime.machine.python_recording import PythonRecording
-
+        recording = None
         call = arguments, chosen_target(), hosts.get(), threads._requested
-        recording = PythonRecording(call, partial(run_once, self._plan))
+        if target().is_native and self._misses.worth_tracing(_sizes(arguments)):
+            with suppress(*_OUT_OF_MEMORY), _setup_lock:
+                from jitgen.runtime.machine.python_recording import PythonRecording
+
+                recording = PythonRecording(call, partial(run_once, self._plan))
+        if recording is None:
+            return run_once(self._plan, *arguments)
         try:
             result = recording.take(self._plan, arguments)
-            branch = recording.branch()
+            # A replay would never try again to start the missing workers.
+            if call[-1] == threads._requested and not threads.is_short_handed():
+                with suppress(*_OUT_OF_MEMORY):
+                    self._add(recording.branch())
         finally:
             recording.close()
-        if branch and call[-1] == threads._requested:
-            with _setup_lock:
-                replay, root, commands = self._tree
-                if not (root and commands < MOST_COMMANDS and root.graft(branch)):
-                    replay, root, commands = _builtin(branch.commands), branch, 0
-                self._tree = _Tree(replay, root, commands + len(branch.commands))
         return result
+
+    def _add(self, branch: Any) -> None:
+        if branch is None:
+            return
+        with _setup_lock:
+            replay, root, commands = self._tree
+            if not (root and commands < MOST_COMMANDS and root.graft(branch)):
+                replay, root, commands = _builtin(branch.commands), branch, 0
+            self._tree = _Tree(replay, root, commands + len(branch.commands))
 
 
 def run_once(plan: Planner, *arguments: Any) -> Any:

@@ -35,7 +35,7 @@ class Pool:
     def __init__(self) -> None:
         self._lead = system_function(workers.generate_lead)
         self._serve = system_function(workers.generate_serve)
-        self._workers = 0
+        self._workers, self.is_short_handed = 0, False
         self._boxes = np.zeros((MAX_THREADS + 1) * MAILBOX_BYTES, np.uint8)
         self._start = -arrays.address(self._boxes) % MAILBOX_BYTES
         state = PoolState(YIELD_FUNCTION, python_function("PyThread_release_lock"))
@@ -49,6 +49,7 @@ class Pool:
             with _setup_lock:
                 while self._workers < threads - 1 and self._hire():
                     pass
+        self.is_short_handed = self._workers < threads - 1
         return self._lead.address, self._state, job
 
     def _hire(self) -> bool:

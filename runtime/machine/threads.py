@@ -92,6 +92,11 @@ def sharing(job: int, threads: int, borrowed: Hosts | None) -> NativeCall:
     return (_pools[0] if _pools else _first_pool()).share(job, threads)
 
 
+def is_short_handed() -> bool:
+    """Whether the last job found that the system would start no more workers."""
+    return any(pool.is_short_handed for pool in _pools)
+
+
 def _share(function: Function, tasks: Sequence[bytes], threads: int) -> None:
     job = ffi.from_buffer(bytearray(_job(function, tasks, threads)))
     call_native(sharing(int(ffi.cast("size_t", job)), threads, hosts.get()))

@@ -199,7 +199,7 @@ def test_calls_go_on_when_workers_cannot_start(fuzz):
             return right and jitgen.sum(x) == x.size and threading.active_count() == 4
 
         jitgen.set_num_threads(1)
-        jitgen.sum(x)
+        jitgen.sum(x), jitgen.sum(x)  # the second loads the launcher
         jitgen.runtime.machine.pool.Pool()
         jitgen.set_num_threads(4)
         spares = [0, 2**19, *range(2**20, 2**20 + {2**21 if fuzz else 2**16}, 2**12)]

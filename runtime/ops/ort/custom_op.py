@@ -12,7 +12,7 @@ from typing import Any
 
 from jitgen.runtime.machine import dispatch, threads
 from jitgen.runtime.machine.pages import ExecutablePages
-from jitgen.runtime.ops.ort import c_api, callbacks, library
+from jitgen.runtime.ops.ort import c_api, callbacks, dll, elf
 from jitgen.runtime.ops.ort.c_api import DTYPES, FLOAT, FLOAT16, OrtApi, ffi
 from jitgen.runtime.ops.ort.callbacks import immortal
 from jitgen.runtime.ops.ort.tensors import handlers_by_key
@@ -64,8 +64,10 @@ def computed_type(element: int) -> int:
 
 def check_available() -> None:
     """Raises OSError if ONNX Runtime cannot call generated code in this process."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise OSError(f"this needs Linux on x86-64, not {sys.platform} on {platform.machine()}")
+    if (sys.platform, platform.machine()) not in (("linux", "x86_64"), ("win32", "AMD64")):
+        raise OSError(
+            f"this needs Linux or Windows on x86-64, not {sys.platform} on {platform.machine()}"
+        )
     ExecutablePages(_RET)  # a process may give up this right at any time
     _library_path()
     # These map code when first called, and a run calls them before it can fall back.
@@ -98,7 +100,8 @@ def _library_path() -> str:
         return 0
 
     entry = callbacks.calling(add_domain, keep, (callbacks.returning(0), 0, 0))
-    return library.exporting("RegisterCustomOps", entry)
+    exporting = dll.exporting if sys.platform == "win32" else elf.exporting
+    return exporting("RegisterCustomOps", entry)
 
 
 @cache

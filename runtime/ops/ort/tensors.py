@@ -1,6 +1,7 @@
 """A running node's inputs and outputs, as arrays over ONNX Runtime's own memory."""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -93,6 +94,8 @@ class NodeTensors:
 
     def page_out(self, position: int) -> None:
         """Advise the system to take back an input's memory. Its values can still be read."""
+        if sys.platform != "linux":
+            return
         array = self.input(position)
         start = address(array) + -address(array) % PAGESIZE
         length = max(0, address(array) + array.nbytes - start) // PAGESIZE * PAGESIZE

@@ -74,7 +74,9 @@ def test_node(case):
     feeds = {
         info.name: np.asarray(array) for info, array in zip(model.graph.input, inputs, strict=True)
     }
-    model.opset_import[0].version = min(max(model.opset_import[0].version, FIRST_OPSET), NEWEST_OPSET)
+    model.opset_import[0].version = min(
+        max(model.opset_import[0].version, FIRST_OPSET), NEWEST_OPSET
+    )
     if node.op_type == "Resize" and len(node.input) == 3:  # a region needs constant scales
         model.graph.initializer.append(
             numpy_helper.from_array(feeds.pop(node.input[2]), node.input[2])

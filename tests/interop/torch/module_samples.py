@@ -70,7 +70,7 @@ def derivatives(function, leaves):
 
 
 def check(stock, call):
-    module = jt.accelerate(copy.deepcopy(stock))
+    module = jt.accelerate(copy.deepcopy(stock), convolutions=True)
     assert type(module) is getattr(jt, type(stock).__name__)
     expected = derivatives(*as_function(stock, call, torch.float64))
     with jitgen.trace() as kernels:
@@ -92,7 +92,7 @@ def check_errors(info):
         if sample.error_on == ModuleErrorEnum.FORWARD_ERROR:
             given = sample.module_error_input
             made, call = given.constructor_input, given.forward_input
-            module = jt.accelerate(info.module_cls(*made.args, **made.kwargs))
+            module = jt.accelerate(info.module_cls(*made.args, **made.kwargs), convolutions=True)
             with pytest.raises(sample.error_type, match=sample.error_regex):
                 module(*call.args, **call.kwargs)
 

@@ -10,5 +10,5 @@ def test_pytorchs_own_samples(fuzz):
     source = f"from tests.interop.torch.module_samples import main; main({None if fuzz else 4})"
     output = run_python(source, timeout=600)
     counts = json.loads(output.splitlines()[-1])
-    assert len(counts) == 9
+    assert len(counts) == 12
     assert min(counts.values()) >= 2

@@ -344,7 +344,7 @@ READ_ONLY = np.broadcast_to(np.float32(0), (4, 2, 5))
         (lambda: GRU(3, 5)(X, out=np.zeros((4, 2, 5))), TypeError, "out must have dtype float32"),
         (lambda: GRU(3, 5)(X, out=READ_ONLY), ValueError, "out is read-only"),
         (lambda: GRU(3, 5, bidirectional=True).stream(), ValueError, "runs forward in time"),
-        (lambda: GRU(3, 5).stream()(X[0]), ValueError, r"x must have shape \(1, 3\)"),
+        (lambda: GRU(3, 5).stream()(X), ValueError, r"x must have shape \(1, 3\)"),
         (lambda: GRU(3, 5).stream().reset([1]), ValueError, "rows must pick from 1 rows"),
         (lambda: GRU(3, 5).load_state_dict(__file__), ValueError, "not an .npz file"),
     ],

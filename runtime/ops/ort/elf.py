@@ -1,4 +1,4 @@
-"""A shared library whose one symbol is the address of a function already in this process.
+"""A Linux library whose one symbol is the address of a function already in this process.
 
 ONNX Runtime takes custom operators only from a library that exports `RegisterCustomOps`. An
 absolute symbol needs no code, so the file is five ELF records and no compiler is involved.
