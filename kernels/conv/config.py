@@ -14,7 +14,6 @@ from jitgen.kernels.gemm.tile import CACHE_LINE
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels
 
-_GROWTH_PER_POINT = 1.5
 _PLANAR_ROWS = 4
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
@@ -40,12 +39,6 @@ class ToomCook(NamedTuple):
     @property
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
-
-    @property
-    def error_growth(self) -> float:
-        """About how many times the direct method's rounding error the transforms have."""
-        points = [transform.points for transform in self.transforms if transform.points > 1]
-        return _GROWTH_PER_POINT ** (sum(points) - 4 * len(points) + 1)
 
     def __str__(self) -> str:
         used = " x ".join(str(transform) for transform in self.transforms if transform.points > 1)

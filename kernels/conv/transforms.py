@@ -16,18 +16,18 @@ from jitgen.simd.vectors import Vec
 
 Matrix = list[list[Fraction]]
 
-# For each number of points, the pairs that amplify rounding least among simple fractions.
+# For each number of points, pairs that amplify rounding about as little as any can.
 _PAIRS = {
     3: "1",
     4: "1",
     5: "3/8 5/4",
     6: "2/3 3/2",
-    7: "1/3 3/4 2",
+    7: "5/16 7/8 13/8",
     8: "1/2 1 2",
-    9: "1/4 3/4 1 5/2",
-    10: "1/2 3/4 5/4 5/2",
-    11: "1/4 1/2 1 4/3 5/2",
-    12: "3/8 3/4 1 4/3 5/2",
+    9: "1/4 5/7 11/10 2",
+    10: "6/13 6/7 7/6 11/5",
+    11: "3/14 3/5 13/14 9/7 12/5",
+    12: "5/13 5/7 1 7/5 13/5",
 }
 MOST_POINTS = max(_PAIRS)
 
@@ -99,27 +99,27 @@ class Transform(NamedTuple):
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
-def _finite_points(count: int) -> list[Fraction]:
+def finite_points(count: int) -> list[Fraction]:
     pairs = [sign * Fraction(text) for text in _PAIRS.get(count, "").split() for sign in (1, -1)]
     return pairs if count % 2 else [_ZERO, *pairs]
 
 
 def _evaluation(count: int, terms: int) -> Matrix:
     """A row of powers for each point. At infinity, only the highest is left."""
-    rows = [[point**power for power in range(terms)] for point in _finite_points(count)]
+    rows = [[point**power for power in range(terms)] for point in finite_points(count)]
     return [*rows, [_ZERO] * (terms - 1) + [_ONE]]
 
 
 @cache
 def _weight_matrix(count: int, taps: int) -> Matrix:
-    points, rows = _finite_points(count), _evaluation(count, taps)
+    points, rows = finite_points(count), _evaluation(count, taps)
     divisors = [math.prod(point - other for other in points if other != point) for point in points]
     return [[entry / divisor for entry in row] for row, divisor in zip(rows, [*divisors, 1])]
 
 
 @cache
 def _input_matrix(count: int) -> Matrix:
-    points, rows = _finite_points(count), []
+    points, rows = finite_points(count), []
     for own in [*points, None]:
         row = [_ONE] + [_ZERO] * (count - 1)
         for root in (point for point in points if point != own):

@@ -6,21 +6,24 @@ of one image, so that no result depends on the batch. Costs count vector multipl
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
+
+import numpy as np
 
 from jitgen.dtypes import F32
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import WIDEST_SECTION, Layer, Path, ToomCook
-from jitgen.kernels.conv.transforms import MOST_POINTS, Transform
+from jitgen.kernels.conv.transforms import MOST_POINTS, Transform, finite_points
 from jitgen.runtime.machine.symbols import smaller
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 # Rounding error grows with the transforms, and with the square root of the sums' depth. These
 # bounds on the two keep it to about 1e-5 and 2e-4 of the largest output.
-ERROR_BOUNDS = {"highest": 500, "high": 8000}
+ERROR_BOUNDS = {"highest": 270, "high": 4000}
 
-_TRANSFORMS_DEPTH = 100  # the transforms themselves round as much as a sum this deep
+_TRANSFORMS_DEPTH = 25  # the transforms themselves round as much as a sum this deep
+_AVERAGING = 1.25  # several runs stray less far from their typical error than one does
 _MOST_OUTPUTS, _MOST_TAPS = 8, 7  # of a transform
 _MOST_KERNEL_TAPS = 1024
 _MOST_INTERLEAVED = 64  # tiles that a dilation interleaves, and so puts in one block
@@ -56,9 +59,11 @@ def with_best_algorithm(
         if not 1 <= len(used) <= 2 or math.prod(used) > _MOST_INTERLEAVED:
             continue
         method = method_of(dimensions, transforms)
-        deepest = (ERROR_BOUNDS[precision] / method.error_growth) ** 2 - _TRANSFORMS_DEPTH
-        if (depth or method.tap_groups * layer.depth) > deepest:
-            if depth or not (run := _longest_run(layer.depth, int(deepest))):
+        allowed = ERROR_BOUNDS[precision] / math.prod(map(_error_growth, transforms))
+        summed = depth or method.tap_groups * layer.depth
+        if _TRANSFORMS_DEPTH + summed > allowed**2:
+            longest = min(summed // 2, int((allowed * _AVERAGING) ** 2) - _TRANSFORMS_DEPTH)
+            if depth or not (run := _longest_run(layer.depth, longest)):
                 continue
             method = method._replace(run_depth=run)
         rows = _rows_per_pixel(tuple([m for m, _ in transforms]), *sides)
@@ -124,6 +129,22 @@ def _rows_per_pixel(tile: tuple[int, ...], *sides: int) -> float:
         (math.prod([-(-side // outputs) for outputs in tile]) + _UNCACHED_ROWS) / side ** len(tile)
         for side in sides
     )
+
+
+@cache
+def _error_growth(transform: Transform) -> float:
+    """How many times the direct method's rounding error the worst output has, for random data."""
+    if transform.points == 1:
+        return 1
+    points = np.array(finite_points(transform.points), np.float64)
+    outputs, taps = (
+        np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]]) ** 2
+        for terms in transform
+    )
+    others = [np.delete(points, index) for index in range(len(points))]
+    inputs = [np.poly(roots) / np.prod(point - roots) for point, roots in zip(points, others)]
+    variances = taps.sum(1) * [np.sum(row**2) for row in (*inputs, np.poly(points))]
+    return math.sqrt((variances[:, None] * outputs).sum(0).max() / transform.taps)
 
 
 def _longest_run(depth: int, most: int) -> int:

@@ -29,7 +29,7 @@ from jitgen.runtime.ops.conv.specs import ConvSpec
 _WANTED_ITEMS = 16  # for the threads, however many there are
 _BLOCKS_PER_PART = 3  # the fewest that pay for clearing and adding up a part's sums
 _MOST_SUMS_BYTES = 2**24  # of all parts, unless one is larger
-_TYPICAL_DEPTH = 256  # the tiles of a block plus the blocks of a part, which are summed in turn
+_TYPICAL_DEPTH = 128  # the tiles of a block plus the blocks of a part, which are summed in turn
 
 
 def conv_backward_weights(

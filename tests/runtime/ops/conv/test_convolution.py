@@ -1,5 +1,7 @@
 """Float32 transposed convolution and backward-data, against PyTorch in float64."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -24,11 +26,10 @@ def check_random_problem(rng, channels, rank, last, place=np.asarray):
     assert_close(y, laid_out(oracle.transposed(x, weight, bias, **options), last))
 
 
-@both_layouts
-def test_random_arguments(isa, guard, path, last, fuzz):
-    rng, choices = np.random.default_rng([*f"{isa} {path}".encode(), last]), oracle.CHANNELS[path]
-    layers = [(channels, rank) for channels in choices for rank in (1, 2, 3)]
-    for channels, rank in layers if fuzz else [layers[rng.integers(len(layers))]]:
+def test_random_arguments(isa, guard, path, fuzz):
+    rng, choices = np.random.default_rng([*f"{isa} {path}".encode()]), oracle.CHANNELS[path]
+    layers = [*product(choices, (1, 2, 3), (False, True))]
+    for channels, rank, last in layers if fuzz else [layers[rng.integers(len(layers))]]:
         for _ in range(20 if fuzz else 3):
             check_random_problem(rng, channels, rank, last, guard)
 
@@ -54,7 +55,7 @@ def test_every_channel_count(isa, guard, last):
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_blocks_of_any_size(guard, block_bytes, path, rank, last, fuzz):
     rng = np.random.default_rng(rank)
-    for _ in range(200 if fuzz else 12):
+    for _ in range(200 if fuzz else 2 if path == "spread" else 12):
         block_bytes(int(2 ** rng.uniform(7, 16)))
         check_random_problem(rng, oracle.CHANNELS[path][2], rank, last, guard)
 

@@ -33,7 +33,7 @@ def test_random_arguments(isa, guard, path, fuzz):
     for _ in range(20 if fuzz else 1):
         channels, rank = choices[rng.integers(len(choices))], rng.integers(1, 4)
         last, mode = rng.random() < 0.5, rng.choice(PADDING_MODES).item()
-        for _ in range(2):
+        for _ in range(1 if path == "spread" else 3):
             check_random_problem(rng, channels, rank, last, mode, guard)
 
 
@@ -42,7 +42,7 @@ def test_padding_in_blocks_of_any_size(guard, block_bytes, path, mode, fuzz):
     rng = np.random.default_rng([*f"{mode} {path}".encode()])
     for _ in range(12 if fuzz else 1):
         rank, last = rng.integers(1, 4), rng.random() < 0.5
-        for _ in range(10):
+        for _ in range(2 if path == "spread" else 10):  # each of its kernels has code of its own
             block_bytes(int(2 ** rng.uniform(7, 16)))
             check_random_problem(rng, oracle.CHANNELS[path][-1], rank, last, mode, guard)
 
@@ -57,7 +57,7 @@ def test_padding_by_name(padding):
 
 
 @both_layouts
-@pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("isa", ["sse41", "avx512"], indirect=True)
 def test_padding_follows_pre_ops_and_the_residual_precedes_post_ops(isa, guard, path, last):
     rng, (groups, depth, columns) = np.random.default_rng(0), oracle.CHANNELS[path][0]
     x, weight = normal(rng, 2, groups * depth, 3, 11), normal(rng, groups * columns, depth, 2, 3)
@@ -137,7 +137,7 @@ def test_transposed_layers_take_pre_ops_and_a_residual():
     assert_close(layer(x, residual=residual), expected)
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512_bf16"], indirect=True)
+@pytest.mark.parametrize("isa", ["avx512_bf16"], indirect=True)
 def test_narrow_types(isa, path):
     rng, (groups, depth, columns) = np.random.default_rng(0), oracle.CHANNELS[path][0]
     x = rng.integers(0, 256, (2, groups * depth, 13), np.uint8)

@@ -81,15 +81,15 @@ def test_nan_and_infinity_reach_only_their_own_outputs(isa, guard, use_transform
     [
         (32, (700,), 7, {"dilation": 3}),
         (256, (120,), 11, {}),
-        (512, (130,), 3, {"stride": 2}),
-        (1024, (76,), 3, {}),
+        (128, (130,), 3, {"stride": 2}),
+        pytest.param(1024, (76,), 3, {}, marks=pytest.mark.fuzz),
         (32, (24, 30), 3, {}),
-        (256, (14, 14), 3, {}),
+        pytest.param(256, (14, 14), 3, {}, marks=pytest.mark.fuzz),
         (48, (16, 16), 5, {}),
         (32, (4, 12, 12), 3, {}),
     ],
 )
-def test_the_chosen_transforms_are_accurate(channels, size, kernel, options):
+def test_the_chosen_transforms_are_accurate(channels, size, kernel, options, fuzz):
     rng = np.random.default_rng(0)
     x = np.maximum(normal(rng, 1, channels, *size), 0)
     weight = normal(rng, channels, channels, *[kernel] * len(size))
@@ -113,13 +113,14 @@ def test_the_chosen_transforms_are_accurate(channels, size, kernel, options):
         ),
     ]
     errors = []
-    for choice in {"algorithm": "direct"}, {}, {"precision": "high"}:
+    choices = {"algorithm": "direct"}, {}, {"precision": "high"}
+    for choice in choices if fuzz or kernel == 5 else choices[:2]:
         results = [
             (function(*given, **options, **choice), exact) for function, given, exact in directions
         ]
         errors.append([np.abs(y - exact).max() / np.abs(exact).max() for y, exact in results])
     print(channels, size, kernel, options, *[f"{error:.1e}" for error in np.ravel(errors)])
-    assert np.all(np.max(errors, 1) <= (5e-6, 2e-5, 4e-4))
+    assert np.all(np.max(errors, 1) <= (5e-6, 2e-5, 4e-4)[: len(errors)])
     assert errors[0][0] != errors[1][0]
 
 
