@@ -130,7 +130,7 @@ def int16_pays(depth: int, columns: int, isa: Isa, *, weights_are_packed: bool =
     if isa.avx512 and not isa.vnni:  # two instructions for an FMA's one: only reading gains
         return weights_are_packed and depth * columns * F32.size >= _UNCACHED_WEIGHT_BYTES
     overhead = _SCALING_COLUMNS * depth + _SCALING_DEPTH * columns + _STEP_MACS
-    return overhead * (1 if weights_are_packed else 3) < depth * columns
+    return overhead * (1 if weights_are_packed else 1.5) < depth * columns
 
 
 def format_for(weights: DType, isa: Isa, *, signed: bool = False) -> Format:

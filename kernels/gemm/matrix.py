@@ -16,6 +16,7 @@ from jitgen.simd.vectors import Vec, Vectors
 
 _PREFETCH_FROM_BYTES = 2**18  # smaller weights are in the L2 cache already
 _MOST_PREFETCH_BYTES = 4 * CACHE_LINE  # in one trip of a tile
+_FETCHING_TILES = 3  # of a panel, between which the next one is fetched
 _CHAINS = 8  # independent sums that keep the FMA units busy
 _DOT_COLUMNS = 4
 _SCALED_BLOCK_DEPTH = 512  # int16's error grows with its square root
@@ -249,11 +250,13 @@ class Multiplication(NamedTuple):
         )
         groups = -(-matrix.depth // format.group)
         unroll = 2 if height * len(places) * format.left_bytes > 48 else 4
-        fetched = (
-            [(next_panel, CACHE_LINE)]
-            if next_panel is not None and height > format.rows // 2
-            else []
-        )
+        fetched = []
+        if next_panel is not None and height > format.rows // 2:
+            trip_bytes = round_up(unroll * matrix.group_bytes // _FETCHING_TILES, CACHE_LINE)
+            # Later tiles repeat the panel's end, and so push nothing out of the cache.
+            last = self.weights + (panel + 2) * matrix.panel_bytes - groups // unroll * trip_bytes
+            next_panel.set(next_panel.at_most(last))
+            fetched.append((next_panel, trip_bytes))
         if self.upcoming and groups >= unroll:
             share = self.upcoming.row_bytes * height * columns / matrix.columns / (groups // unroll)
             fetched.append((self.upcoming.cursor, min(math.ceil(share), _MOST_PREFETCH_BYTES)))
