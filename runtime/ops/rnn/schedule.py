@@ -14,7 +14,7 @@ _GATE_COST = 25  # of one activation
 _LEAST_ROWS_COST = 2.5  # reading the weights takes as long as multiplying this many rows
 _EDGE_COST = 32  # a product takes as long as if it were this much deeper and wider
 
-_FEW_ROWS = 16  # fewer cannot hide the reading of weights from the L2 cache
+_FEW_ROWS = 16  # fewer cannot hide the reading of cached weights
 _MANY_ROWS = 144
 _LIGHT_GRADIENT_BYTES = 2**21  # of weights whose gradients each group can afford to hold
 _GRADIENT_SLOTS = 128  # summed in registers at a time
@@ -51,7 +51,9 @@ def forward_schedule(
     # Sharing out columns leaves each core a part of the weights; sharing out rows needs no waiting.
     rows_each = sweeps * rows // threads
     light = weight_bytes <= l2_bytes // 2
-    enough = 4 if light else _FEW_ROWS if recurrent_bytes <= l2_bytes else _MANY_ROWS // 2
+    # The L3 cache keeps up with a few rows' products in all but the widest vectors.
+    fed = recurrent_bytes <= (l2_bytes if isa.avx512 else tuning.UNCACHED_BYTES)
+    enough = 4 if light else _FEW_ROWS if fed else _MANY_ROWS // 2
     members = 1 if rows_each >= enough else _members(cell, isa, rows, threads // sweeps)
     at_once = threads // members
 
