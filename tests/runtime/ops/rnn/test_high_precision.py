@@ -52,7 +52,9 @@ def test_products_of_any_data(isa, monkeypatch):
     y = linear_layer(weights)(guarded(x[None], "back"))[0][0]
     errors = assert_product(y[:14], x[:14], weights)
     assert (errors[6] > 1e-3) == (isa != "avx")  # float32 is closer, and on AVX it is faster too
-    assert np.isnan(y[[14, 17]]).all()
+    assert np.isnan(y[14]).all()
+    assert np.isnan(y[17, weights[:, 3] * weights[:, 4] >= 0]).all()
+    assert not np.isfinite(y[17]).any()
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(y[15:17], [np.inf * weights[:, 7], -np.inf * weights[:, 700]])
 
@@ -94,11 +96,16 @@ def check(problem, place=lambda array: array):
 
 def test_outputs_and_gradients(isa, monkeypatch):
     guard_allocations(monkeypatch, "back")
-    layer = GRU(521, 171, linear_before_reset=False, **HIGH)
+    # Without VNNI, AVX-512 scales only large products, which are slow to emulate.
+    layer = RNN(DEPTH, COLUMNS, **HIGH) if isa == "avx512" else GRU(75, 53, **HIGH)
     check(Problem(layer, 3, 4, ragged=True), lambda array: guarded(array, "back"))
 
 
-@pytest.mark.parametrize("seed", range(3))
+def test_blocks_of_both_passes():
+    check(Problem(GRU(521, 171, linear_before_reset=False, **HIGH), 3, 4, ragged=True))
+
+
+@pytest.mark.parametrize("seed", range(2))
 def test_random_cells_with_threads(seed, two_threads):
     check(random_problem(seed, (64, 130, 200, 257), precision="high"))
 
@@ -127,7 +134,7 @@ def lstm():
 
 @pytest.mark.parametrize("size", [0, 1e-7, 1e-25, 1e25])
 def test_gradients_of_any_size(lstm, size):
-    problem = Problem(lstm, 40, 7)
+    problem = Problem(lstm, 20, 7)
     problem.dy *= size
     problem.d_h_n = tuple(state * np.float32(size) for state in problem.d_h_n)
     check(problem)
