@@ -155,10 +155,6 @@ def operands_of(steps: Sequence[PostOp]) -> tuple[Array, ...]:
     return tuple([np.asarray(array, np.float32) for array in arrays])
 
 
-def broadcast_strides(operand: Array, shape: Shape) -> Shape:
-    return operand_strides(shape, operand.shape, operand.strides)
-
-
 def operand_strides(shape: Shape, own: Shape, strides: Shape) -> Shape:
     """A Binary operand's byte strides over a result of this shape: 0 where it repeats."""
     if (broadcast := strides_over(shape, own, strides)) is None:

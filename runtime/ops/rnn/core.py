@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jitgen import _setup_lock
 from jitgen.dtypes import BF16, F32, DType
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.machine.tracing import describing
 from jitgen.runtime.ops.checks import real_array
-from jitgen.runtime.ops.rnn import backprop, inputs, sweep
+from jitgen.runtime.ops.rnn import inputs, sweep
 from jitgen.runtime.ops.rnn.inputs import Layout, States
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.spec import Spec
@@ -130,8 +131,11 @@ def backward(
         for gradient in params.values():
             gradient.fill(0)
     if order.slots:
+        with _setup_lock:  # inference need not wait for this
+            from jitgen.runtime.ops.rnn.backprop import Backprop
+
         with describing((d_output, *d_states)):
-            backprop.Backprop(weights, order, d_states, params).run(
+            Backprop(weights, order, d_states, params).run(
                 _record_addresses(spec, workspace, order),
                 d_output,
                 None if dx is None else layout.time_major(dx),
