@@ -160,6 +160,7 @@ ON_INTEGERS: dict[str, Callable[..., Node]] = {
     "less_equal": partial(integers.compare, "less_equal"),
     "not_equal": partial(integers.compare, "not_equal"),
     "power": _integer_power,
+    "reciprocal": lambda x: ops.where(ops.equal(abs(x), 1), x, 0),
     "right_shift": integers.right_shift,
     "sign": _integer_sign,
 }

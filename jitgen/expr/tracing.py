@@ -18,6 +18,7 @@ from jitgen.expr.numpy_functions import AS_LOGICAL, LOGICAL, ON_FLOATS
 from jitgen.origins import running_user_code
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to infinity
+_LIBRARIES = "jitgen", "numpy", "scipy"
 _ELEMENT_WISE = "only element-wise operations can, and each element must stand alone"
 
 
@@ -26,7 +27,7 @@ class TraceError(TypeError, AttributeError):
 
     def __init__(self, what: str, reason: str = _ELEMENT_WISE) -> None:
         frame = inspect.currentframe()
-        while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("jitgen", "numpy"):
+        while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
             frame = frame.f_back
         place = f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
         super().__init__(f"{what} cannot be traced{place}: {reason}")

@@ -140,6 +140,8 @@ def rebuilt(flat: Any, leaf: Callable[[Any], Any]) -> Any:
     if type(flat) is not tuple:
         return leaf(flat)
     make, *parts = flat
+    if make is _rebuilt_function:
+        make = functools.partial(make, parts.pop(0))
     return leaf(make(*(rebuilt(part, leaf) for part in parts)))
 
 
@@ -256,6 +258,17 @@ def _rebuilt_function(function: FunctionType, *values: Any) -> FunctionType:
     defaults = names.pop("__defaults__", function.__defaults__)
     copy = FunctionType(code, names, function.__name__, defaults, tuple(cells.values()))
     copy.__kwdefaults__ = names.pop("__kwdefaults__", function.__kwdefaults__)
+    return copy
+
+
+def with_global(function: Any, old: object, new: object) -> Any:
+    """A user's function that sees `new` where its globals have `old`. Others stay as they are."""
+    if type(function) is not FunctionType or _is_constant(function, None):
+        return function
+    code, names = function.__code__, function.__globals__
+    names = {name: new if value is old else value for name, value in names.items()}
+    copy = FunctionType(code, names, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 

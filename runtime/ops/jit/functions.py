@@ -1,17 +1,20 @@
 """NumPy's element-wise functions that are not ufuncs, and those that ask about an array."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jitgen.dtypes import BOOL
 from jitgen.expr import ops
+from jitgen.expr.tracing import TraceError
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, understood_dtype
 from jitgen.runtime.ops.fusion.tensors import mapped
 from jitgen.runtime.ops.jit.stand_ins import (
     FUNCTIONS,
     StandIn,
     TracedArray,
+    as_traced,
     implements,
     integer,
     operand,
@@ -124,7 +127,44 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return close | np.isnan(a) & np.isnan(b) if equal_nan else close
 
 
+@implements("select")
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if len(condlist) != len(choicelist):
+        raise ValueError("list of cases must be same length as list of conditions")
+    trace = _trace_of(*condlist, *choicelist)
+    dtype = NUMPY_TYPES[result_type([operand(trace, x) for x in (*choicelist, default)])]
+    default = as_traced(trace, default).astype(dtype)
+    for condition, choice in zip(condlist[::-1], choicelist[::-1]):
+        default = np.where(condition, as_traced(trace, choice).astype(dtype), default)
+    return default
+
+
+@implements("sinc")
+def _sinc(x: Any) -> Any:
+    angle = np.pi * x
+    return np.where(angle == 0, 1, np.sin(angle) / angle)
+
+
 @implements("outer")
 def _outer(a: Any, b: Any) -> Any:
     a, b = traced(a, b)
     return a.ravel()[:, None] * b.ravel()
+
+
+class TracingNumpy:
+    """NumPy, as a traced function sees it. No protocol reaches the functions that make arrays."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(np, name)
+        is_conversion = name in ("array", "asanyarray", "asarray", "ascontiguousarray")
+        return partial(_converted, value) if is_conversion else value
+
+
+def _converted(convert: Any, a: Any, dtype: Any = None, **options: Any) -> Any:
+    if not isinstance(a, StandIn):
+        return convert(a, dtype, **options)
+    (a,) = traced(a)
+    copies = options.pop("copy", convert is np.array)
+    if options.keys() - {"order"}:
+        raise TraceError(f"this call of {convert.__name__}", "give it only a dtype")
+    return _astype(a, a.dtype if dtype is None else dtype, copy=bool(copies))

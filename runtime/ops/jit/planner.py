@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,8 @@ def _stand_in(trace: Trace, label: str, value: Any) -> Any:
         if type(value.array.value) is float:
             return Number(trace, Scalar(value))
         return TracedArray(trace, trace.load(value, label), is_shared=True)
+    if type(value) is FunctionType:
+        return captures.with_global(value, np, functions.TracingNumpy())
     if type(value) is captures.Typed:
         supported(dtype := np.dtype(value.dtype), label)
         return TypedNumber(value.number, dtype)

@@ -14,7 +14,7 @@ from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.fusion import reductions
 from jitgen.runtime.ops.fusion.tensors import Position, Tensor, along
 from jitgen.runtime.ops.jit.stand_ins import FUNCTIONS, TracedArray, as_traced, implements, traced
-from jitgen.runtime.ops.jit.trace import NumpyType
+from jitgen.runtime.ops.jit.trace import UNSUPPORTED, NumpyType
 from jitgen.runtime.ops.jit.views import axes_in, broadcast_to, one_axis
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -28,7 +28,7 @@ class _Reducing:
             raise TraceError("out= of a reduction", "return the result")
         self.a, mask = traced(a, where)
         self.graph, self.keepdims = self.a.trace_.graph, bool(keepdims)
-        self.axes = axes_in(axis, self.a.ndim)
+        self.axes = () if not self.a.ndim and axis in (0, -1) else axes_in(axis, self.a.ndim)
         self.mask = None
         if where is not True:
             if mask.dtype != bool:
@@ -283,6 +283,13 @@ def _vecdot(x1: Any, x2: Any, *, axis: Any = -1, keepdims: Any = False) -> Any:
     lanes = _FLOAT32 if result.kind not in "iub" and result.itemsize < 4 else result
     total = (x1.astype(lanes) * x2.astype(lanes)).sum(-1, lanes, keepdims=keepdims).astype(result)
     return np.moveaxis(total, -1, axis) if keepdims else total
+
+
+@implements("dot", "inner")
+def _dot(a: Any, b: Any) -> Any:
+    if any(x.ndim != 1 for x in traced(a, b)):
+        raise TraceError("a matrix product", UNSUPPORTED)
+    return _vecdot(a, b)
 
 
 @implements("vector_norm")

@@ -17,7 +17,14 @@ from jitgen.runtime.machine.symbols import Symbol
 from jitgen.runtime.ops.fusion.tensors import Tensor, element_type
 from jitgen.runtime.ops.jit import numbers
 from jitgen.runtime.ops.jit.numbers import Scalar
-from jitgen.runtime.ops.jit.trace import UNSUPPORTED, NumpyType, Operand, Trace, result_type
+from jitgen.runtime.ops.jit.trace import (
+    UNSUPPORTED,
+    NumpyType,
+    Operand,
+    Trace,
+    result_type,
+    supported,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -166,6 +173,11 @@ class TracedArray(StandIn):
         self.tensor = value.tensor.astype(self.tensor.dtype)
         return self
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(x, np.ndarray)` holds."""
+        return np.ndarray
+
     @property
     def dtype(self) -> NumpyType:
         return NUMPY_TYPES[self.tensor.dtype]
@@ -209,6 +221,15 @@ class TracedArray(StandIn):
     def flatten(self) -> Any:
         return self.copy().ravel().copy()
 
+    def view(self, dtype: Any) -> TracedArray:
+        if (wanted := supported(np.dtype(dtype), "view")).size != self.itemsize:
+            raise TraceError("a view with another size of element", UNSUPPORTED)
+        return self.viewed(Tensor(self.tensor.node.view(wanted), self.tensor.shape))
+
+    def __pow__(self, exponent: Any) -> Any:
+        is_square = self.dtype == bool and isinstance(exponent, int) and exponent == 2
+        return np.square(self) if is_square else self.operate("power", (self, exponent))
+
     def __getitem__(self, key: Any) -> Any:
         return FUNCTIONS["__getitem__"](self, key)
 
@@ -230,7 +251,7 @@ class TracedArray(StandIn):
 
     __setitem__ = refused("assignment to an index", "use np.where")
     __index__ = __int__ = refused("an array as a Python number", "pass the number as an argument")
-    __array__ = refused("a conversion to a NumPy array", "leave np.array or np.asarray out")
+    __array__ = refused("a conversion to a NumPy array", "use np.asarray(x) or x.astype(dtype)")
 
 
 class TypedNumber(TracedArray):
@@ -240,6 +261,10 @@ class TypedNumber(TracedArray):
         trace = number.trace_
         super().__init__(trace, trace.tensor(number.scalar, element_type(dtype)))
         self.number = number
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type
 
     def __bool__(self) -> bool:
         return bool(self.number)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jitgen.expr.tracing import TraceError
-from jitgen.runtime.machine.symbols import larger, smaller
 from jitgen.runtime.ops.axes import Shape, broadcast_shape
 from jitgen.runtime.ops.fusion.tensors import Position, Tensor, along
 from jitgen.runtime.ops.jit.stand_ins import (
@@ -84,11 +83,11 @@ def _stretch(key: slice, length: int) -> tuple[int, int, int]:
         if given is None:
             return default
         index = integer(given)
-        return larger(low, index + length) if index < 0 else smaller(index, high)
+        return max(index + length, low) if index < 0 else min(index, high)
 
     start, stop = map(bound, (key.start, key.stop), (low, high) if step > 0 else (high, low))
     distance = stop - start if step > 0 else start - stop
-    return start, step, larger(0, (distance + abs(step) - 1) // abs(step))
+    return start, step, max((distance + abs(step) - 1) // abs(step), 0)
 
 
 @implements("transpose", "permute_dims")

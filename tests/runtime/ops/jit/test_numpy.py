@@ -41,7 +41,7 @@ def test_every_ufunc_of_integers():
     def function(x, y):
         return [ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs(ON_INTEGERS)]
 
-    assert_as_numpy(function, INTEGERS[0], abs(INTEGERS[1]) % 9)
+    assert_as_numpy(function, INTEGERS[0] | 1, abs(INTEGERS[1]) % 9)
 
 
 def test_python_numbers_are_weak_and_numpy_scalars_are_not():
@@ -70,6 +70,9 @@ def test_element_wise_functions():
             np.nan_to_num(1 / np.rint(x), nan=3, neginf=-7),
             np.isclose(x, np.round(x, 1), atol=0.02, equal_nan=True),
             np.full_like(n, 3) + np.ones_like(n, np.float32) + np.zeros_like(n),
+            np.select([x > 1, x > 0], [x, 2], 3) + np.sinc(x),
+            np.asarray(n, float) + np.array(n) if isinstance(n, np.ndarray) else 0,
+            n.view(np.uint8) + np.dot(n[0], n[1]) + (n > 0) ** 2,
             np.outer(n[0], n[:2]),
             np.add(n, 100, dtype=np.int16),
             x * np.arange(x.shape[-1]) + [1.5],
@@ -177,7 +180,7 @@ REFUSED = [
     (lambda x: x.cumsum(), "cumsum"),
     (lambda x: np.add.accumulate(x), r"add\.accumulate"),
     (lambda x: math.exp(x[0, 0]), "Python number"),
-    (lambda x: np.asarray(x), "conversion"),
+    (lambda x: np.array([x, x]), "conversion"),
     (lambda x: x.reshape(-1, order="F"), "this call of reshape"),
     (_assign, "assignment"),
     (_add_in_place, "in place"),
