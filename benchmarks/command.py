@@ -219,6 +219,13 @@ def _measure(args: argparse.Namespace) -> Report:
         notes += cap_notes(plan.peers, plan.cap)
     elif plan.peers and len(isas) > 1:
         notes.append("Peers use their best ISA. Give --isa one level to cap them.")
+    if args.suite == "model":
+        from jitgen.benchmarks.cases import Model
+        from jitgen.benchmarks.model_profile import profile_lines
+
+        (case,) = plan.cases
+        assert isinstance(case, Model)
+        notes += profile_lines(case, plan.threads)
     report.notes += notes
     return report
 

@@ -13,6 +13,7 @@ _NODE = 30_000  # what ONNX Runtime spends on any node, besides its arithmetic
 _HAND_OVER = 3 * _NODE
 _TRIP = 8  # of an element through the cache
 _TRANSPOSING = 12  # of an element that enters or leaves a region
+_DEPTHWISE_GAIN = 3  # ONNX Runtime runs such a layer far below the peak
 _TOOM_COOK_CHANNELS = 16  # fewer gain nothing
 
 
@@ -63,6 +64,8 @@ def _product_gain(node: RegionNode, scope: Scope, result: TensorInfo) -> float:
 def _share_saved(node: RegionNode, weights: TensorInfo) -> float:
     """Of a convolution's multiply-adds. Only in 2-D has ONNX Runtime a blocked, direct kernel."""
     columns, depth, *kernel = (size or 1 for size in weights.shape or ())
+    if len(kernel) != 2 and depth == 1 and node.attributes.get("group", 1) > 1:
+        return _DEPTHWISE_GAIN
     if node.op_type == "ConvTranspose" or len(kernel) != 2:
         return 0.4 if math.prod(kernel) > 1 else 0.05
     is_wide = min(columns // node.attributes.get("group", 1), depth) >= _TOOM_COOK_CHANNELS

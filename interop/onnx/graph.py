@@ -12,6 +12,7 @@ from jitgen.interop.onnx.nodes import NodeInfo, PartialShape, TensorInfo
 from jitgen.interop.onnx.protos import STANDARD_DOMAINS, bodies
 from jitgen.runtime.ops.ort.custom_op import MOST_INPUTS
 
+_UNKNOWN = ValueInfoProto()
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -56,8 +57,8 @@ class Scope:
                     return _stored(attribute.t)
                 if attribute.name == "value_ints":
                     return _stored(onnx.numpy_helper.from_array(np.array(attribute.ints, np.int64)))
-        info, claim = (each.get(name, ValueInfoProto()) for each in (self._proven, self._claimed))
-        return _typed(info, shapes.shape_of(claim.type))._replace(constant=constant)
+        info, claim = self._proven.get(name, _UNKNOWN), self._claimed.get(name)
+        return _typed(info, claim and shapes.shape_of(claim.type), constant=constant)
 
     def describe(self, node: NodeProto) -> NodeInfo:
         inputs = [self.tensor(name) if name else None for name in node.input]
@@ -105,19 +106,18 @@ def _infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
     return infos | {info.name: info for info in ends if info.type.WhichOneof("value")}
 
 
-def _typed(info: ValueInfoProto, claim: PartialShape | None) -> TensorInfo:
+def _typed(info: ValueInfoProto, claim: PartialShape | None, *, constant: bool) -> TensorInfo:
     shape = likely = shapes.shape_of(info.type)
     if shape is None:
         likely = claim
     elif claim is not None and len(claim) == len(shape):
         likely = tuple(guess if size is None else size for size, guess in zip(shape, claim))
-    return TensorInfo(info.type.tensor_type.elem_type, shape, likely)
+    return TensorInfo(info.type.tensor_type.elem_type, shape, likely, constant)
 
 
 def _stored(tensor: TensorProto) -> TensorInfo:
-    is_read = tensor.data_type in (TensorProto.INT64, TensorProto.FLOAT) and shapes.is_small(tensor)
-    content = onnx.numpy_helper.to_array(tensor) if is_read else None
-    return TensorInfo(tensor.data_type, tuple(tensor.dims), tuple(tensor.dims), True, content)
+    shape, small = tuple(tensor.dims), tensor if shapes.is_small(tensor) else None
+    return TensorInfo(tensor.data_type, shape, shape, True, small)
 
 
 def _decoded(value: Any) -> Any:

@@ -35,9 +35,12 @@ def gives_sizes(proto: NodeProto, scope: Scope, sizes: Container[str]) -> bool:
             scope.is_constant(name) and scope.tensor(name).likely_size() <= MOST_SIZES
         )
 
-    if proto.op_type not in ON_SIZES or scope.tensor(proto.output[0]).element != _INT64:
+    if proto.op_type == "Shape":
+        return True
+    reads_sizes = proto.op_type in ON_SIZES and any(name in sizes for name in proto.input)
+    if not reads_sizes or not all(map(is_size, filter(None, proto.input))):
         return False
-    return proto.op_type == "Shape" or all(map(is_size, filter(None, proto.input)))
+    return scope.tensor(proto.output[0]).element == _INT64
 
 
 def member(proto: NodeProto, name: str, scope: Scope, opset: int, *, on_sizes: bool) -> RegionNode:
@@ -53,6 +56,8 @@ def member(proto: NodeProto, name: str, scope: Scope, opset: int, *, on_sizes: b
     for attribute, value in node.attributes.items():
         if attribute not in row.attributes:
             raise Unsupported(f"attribute {attribute}")
+        if isinstance(value, TensorProto):
+            raise Unsupported(f"attribute {attribute} in external data")
         if (allowed := row.attributes[attribute]) is not None and value not in allowed:
             raise Unsupported(f"{attribute}={value}")
     if not node.inputs or not node.inputs[0] or not node.outputs or not node.outputs[0]:
@@ -64,8 +69,9 @@ def member(proto: NodeProto, name: str, scope: Scope, opset: int, *, on_sizes: b
         _check_resize(node, inputs, opset)
     for position, info in inputs.items():
         _check_element(info, letter(row, position))
-    if not on_sizes:
-        _check_element(scope.tensor(node.outputs[0]), "a")
+    for output in filter(None, node.outputs):
+        gives_integers = on_sizes or node.op_type.startswith("Arg")
+        _check_element(scope.tensor(output), "i" if gives_integers else "a")
     _check_shapes(node, inputs)
     return node
 
@@ -86,7 +92,7 @@ def _check_shapes(node: RegionNode, inputs: dict[int, TensorInfo]) -> None:
         ranks = (3, 4, 5) if node.op_type.startswith("Conv") else (2,)
         if shape is None or len(shape) not in ranks or 0 in shape:
             raise Unsupported(f"weights of shape {shape}")
-    elif node.op_type.startswith("Reduce") and 0 in (inputs[0].shape or ()):
+    elif node.op_type.startswith(("Reduce", "Arg")) and 0 in (inputs[0].shape or ()):
         raise Unsupported(f"an empty input, of shape {inputs[0].shape}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from jitgen.runtime.ops.ort.tensors import NodeTensors
 
@@ -39,7 +39,11 @@ class TensorInfo(NamedTuple):
     shape: PartialShape | None = None  # what is proven of it
     likely_shape: PartialShape | None = None  # with what the model declares; for estimates only
     constant: bool = False  # the same in every run
-    content: Array | None = None  # of a small constant that the model spells out
+    stored: TensorProto | None = None  # a small constant that the model spells out
+
+    @property
+    def content(self) -> Array | None:
+        return None if self.stored is None else numpy_helper.to_array(self.stored)
 
     def likely_size(self, axes: slice = slice(None)) -> float:
         """The number of elements along these axes, with a guess for what the model leaves open."""

@@ -48,7 +48,7 @@ def rewrite(
         ports = NodePorts(
             inputs=[i for i, name in enumerate(inputs) if name],
             outputs={i: element for i, (name, element) in enumerate(outputs) if name},
-            packed=[i for i, name in enumerate(inputs) if name in packed],
+            packed={i for i, name in enumerate(inputs) if name in packed},
         )
         custom_nodes.append(CustomNode(handover.operator, ports, threads))
         key = onnx.helper.make_attribute(custom_op.KEY, custom_nodes[-1].key)

@@ -42,10 +42,10 @@ def _hosting(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
-    """An ONNX Runtime session whose recurrent, ConvTranspose and Reduce nodes run on jitgen.
+    """An ONNX Runtime session whose convolutions, their neighbours and RNNs run on jitgen.
 
     `take="auto"` takes the nodes that should repay the hand-over, and `"all"` every supported one.
-    `jitgen_nodes` names those taken; `declined_nodes` says why each other such node was left.
+    `jitgen_nodes` names those taken; `declined_nodes` says why a related node was left.
     """
 
     # The base class's record of what it loads

@@ -166,6 +166,8 @@ def test_a_model_is_timed_against_onnx_runtime(bench, model):
     assert status == 0, output
     assert "x 1x4x50" in output
     assert "took 1 of the model's nodes" in output
+    assert "On jitgen: " in output
+    assert "Left to ONNX Runtime: " in output
     assert "against ONNX Runtime" in output
 
 

@@ -44,7 +44,7 @@ _SIDE_FACTORS = (1 / 2, 7 / 16, 1, 7 / 8, 2, 7 / 4)  # sides tend to be 7 or 8 t
 
 
 def with_best_algorithm(
-    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, precision: str, depth: int = 0
+    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, error_bound: float, depth: int = 0
 ) -> Layer:
     """`depth` is that of the sums of products, if it is not the layer's own."""
     taps = math.prod(d.taps for d in dimensions)
@@ -59,7 +59,7 @@ def with_best_algorithm(
         if not 1 <= len(used) <= 2 or math.prod(used) > _MOST_INTERLEAVED:
             continue
         method = method_of(dimensions, transforms)
-        allowed = ERROR_BOUNDS[precision] / math.prod(map(_error_growth, transforms))
+        allowed = error_bound / math.prod(map(_error_growth, transforms))
         summed = depth or method.tap_groups * layer.depth
         if _TRANSFORMS_DEPTH + summed > allowed**2:
             longest = min(summed // 2, int((allowed * _AVERAGING) ** 2) - _TRANSFORMS_DEPTH)

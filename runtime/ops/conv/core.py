@@ -107,7 +107,7 @@ def planner_for(
     if spec.channels[0] == 1 and layer.path is not Path.PLANAR and not varies_before:
         source_last = True  # one channel needs no transposing
     if spec.algorithm == "auto":
-        layer = with_best_algorithm(layer, dimensions, target.isa, spec.precision)
+        layer = with_best_algorithm(layer, dimensions, target.isa, spec.error_bound)
     needs_floats = spec.biased or spec.scaled or bool(spec.post_ops)
     if weights == S8:
         _check_sums_fit(layer, dimensions)

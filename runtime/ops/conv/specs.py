@@ -39,6 +39,11 @@ class ConvSpec(NamedTuple):
     post_ops: PostOpGraph = NO_POST_OPS
     algorithm: str = "auto"
     precision: str = "highest"
+    error_share: float = 1.0  # of the bound for that precision
+
+    @property
+    def error_bound(self) -> float:
+        return ERROR_BOUNDS[self.precision] * self.error_share
 
     @property
     def rank(self) -> int:

@@ -133,7 +133,7 @@ def _describer_for(
     if with_best_path(layer, dimensions, target.isa).path is Path.DEPTHWISE:
         layer = layer._replace(path=Path.DEPTHWISE)
     if spec.algorithm == "auto":
-        layer = with_best_algorithm(layer, dimensions, target.isa, spec.precision, _TYPICAL_DEPTH)
+        layer = with_best_algorithm(layer, dimensions, target.isa, spec.error_bound, _TYPICAL_DEPTH)
     method = layer.toom_cook or method_of(dimensions, [Transform()] * spec.rank)
     config = ConvConfig(
         layer._replace(toom_cook=method),

@@ -18,7 +18,6 @@ class CustomNode:
     ) -> None:
         self.key = secrets.randbits(63)
         self._operator, self._ports, self._threads = operator, ports, min(thread_count, MAX_THREADS)
-        self._resident_weights = ports.packed
         self._idle: list[NodeTensors] = []
         self._launch: NodeLaunch | None = None
         handlers_by_key[self.key] = self
@@ -41,8 +40,7 @@ class CustomNode:
             self._operator(tensors)
         finally:
             threads.hosts.reset(token)
-        for position in self._resident_weights:
+        for position in tuple(self._ports.packed):
             tensors.page_out(position)
-        self._resident_weights = ()
         self._idle.append(tensors)
         return 0

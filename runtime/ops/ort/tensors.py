@@ -34,7 +34,7 @@ handlers_by_key: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictio
 class NodePorts(NamedTuple):
     inputs: Sequence[int]  # the positions that are not left out
     outputs: Mapping[int, int]  # likewise, each with its element type
-    packed: Sequence[int]  # of the inputs, those that only the first call should need
+    packed: set[int]  # of the inputs, those that only packing needs, until they are paged out
 
 
 class NodeTensors:
@@ -47,7 +47,7 @@ class NodeTensors:
         self.missed = False  # whether the run came here because no trace fitted it
         self._launch = launch
         self._threads = thread_count
-        self._api = api
+        self._api, self._packed = api, ports.packed
         self._inputs, self._outputs = set(ports.inputs), ports.outputs
         self._word, self._shape = ffi.new("size_t *"), ffi.new("int64_t[]", _MOST_AXES)
 
@@ -93,9 +93,10 @@ class NodeTensors:
         return self._array(word[0], shape, DTYPES[self._outputs[position]])
 
     def page_out(self, position: int) -> None:
-        """Advise the system to take back an input's memory. Its values can still be read."""
-        if sys.platform != "linux":
+        """Advise the system to take back a packed input's memory. Its values can still be read."""
+        if sys.platform != "linux" or position not in self._packed:
             return
+        self._packed.discard(position)
         array = self.input(position)
         start = address(array) + -address(array) % PAGESIZE
         length = max(0, address(array) + array.nbytes - start) // PAGESIZE * PAGESIZE

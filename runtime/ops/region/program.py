@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import cast
 
+from jitgen.dtypes import S64
 from jitgen.expr.graph import Node
 from jitgen.expr.numpy_functions import known_value
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
@@ -109,12 +110,13 @@ class Program:
     def reduced(self, x: Value, reduction: str, axes: Sequence[int]) -> Value:
         """The reduced axes are kept, with length 1."""
         axes = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
+        dtype = S64 if reduction.startswith("arg") else x.dtype
         if not axes:
-            return x
+            return x if dtype == x.dtype else values.number(0, dtype, x.shape)
         if not math.prod(x.shape[axis] for axis in axes):
             raise ValueError(f"a region reduces no empty axis; got shape {x.shape}")
         shape = tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)])
-        result, x = values.dense(shape, x.dtype, x.order), x if x.sources else self.stored(x)
+        result, x = values.dense(shape, dtype, x.order), x if x.sources else self.stored(x)
         if math.prod(shape):
             self._stages.append(Store(x, result.sources[0], reduction, axes))
         return result

@@ -6,7 +6,7 @@ address, so equal planners can share their traces.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,22 +15,24 @@ from jitgen.dtypes import F32, U8
 from jitgen.expr.graph import Node, substitute, variables
 from jitgen.expr.post_ops import NO_POST_OPS, VALUE, PostOpGraph, compose
 from jitgen.expr.rewrite import fuse_multiply_adds
-from jitgen.kernels.loops.reduce import reducers
 from jitgen.runtime.machine import dispatch
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.conv import core
 from jitgen.runtime.ops.conv.planning import ConvPlanner
 from jitgen.runtime.ops.conv.specs import ConvSpec
+from jitgen.runtime.ops.fusion import reductions
 from jitgen.runtime.ops.fusion.tensors import Graph, Tensor
 from jitgen.runtime.ops.region.values import Access, Buffer, Value, source
 
-REDUCERS = {
-    "sum": reducers.total,
-    "mean": reducers.total,
-    "max": reducers.maximum,
-    "min": reducers.minimum,
-    "prod": reducers.product,
+REDUCTIONS: dict[str, Callable[[Graph, Tensor, Shape], Tensor]] = {
+    "sum": partial(reductions.total, dtype=F32),
+    "mean": reductions.mean,
+    "prod": partial(reductions.product, dtype=F32),
+    "max": partial(reductions.extreme, largest=True),
+    "min": partial(reductions.extreme, largest=False),
+    "argmax": partial(reductions.position, largest=True),
+    "argmin": partial(reductions.position, largest=False),
 }
 
 _FLOAT32 = np.dtype(np.float32)
@@ -60,17 +62,14 @@ class NestPlanner:
         nodes = fuse_multiply_adds(substitute([self.node], names))
         result = Tensor(nodes[0], (others or [target])[0].shape)
         if self.reduction:
-            count = graph.count(result.shape, self.axes)
-            result = graph.reduced(REDUCERS[self.reduction](F32), [result], self.axes)
-            if self.reduction == "mean":
-                result = result._replace(node=result.node / count.node.astype(F32))
+            result = REDUCTIONS[self.reduction](graph, result, self.axes)
         graph.store([result], [target])
 
 
 class Store(NamedTuple):
     value: Value
     target: Access
-    reduction: str | None = None  # a key of `REDUCERS`
+    reduction: str | None = None  # a key of `REDUCTIONS`
     axes: Shape = ()
 
     @property

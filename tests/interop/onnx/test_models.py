@@ -1,11 +1,13 @@
 """Pretrained models give ONNX Runtime's answers."""
 
 import json
+import wave
 
 import numpy as np
 import onnxruntime
+import pytest
 
-from examples import models
+from examples import models, speak
 from jitgen.interop.onnx import InferenceSession
 from tests.interop.onnx.models import options, traced_run
 
@@ -46,3 +48,14 @@ def test_piper_speaks():
     (expected,) = onnxruntime.InferenceSession(models.piper_voice(), options(2)).run(None, feeds)
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(traced_run(session, feeds)[0], expected, 0, 1e-4, strict=True)
+
+
+@pytest.mark.fuzz
+def test_the_example_writes_speech(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["speak", "Hello, world!", "--out", str(tmp_path / "out.wav")])
+    speak.main()
+    assert capsys.readouterr().out.count("real-time factor") == 2
+    with wave.open(str(tmp_path / "out.wav")) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+        assert 0.5 < samples.size / file.getframerate() < 4
+    assert np.abs(samples).max() > 2000

@@ -196,3 +196,18 @@ def test_precision(block):
     assert_same(found, on_onnxruntime(block, feeds), 2e-3)
     with pytest.raises(ValueError, match="precision must be 'highest' or 'high'; got 'low'"):
         InferenceSession(model, precision="low")
+
+
+def test_an_index_that_a_kernel_finds_starts_a_new_region():
+    text = """
+        tail (float[n] x) => (float[m] y) <int64[1] end = {100}> {
+            a = Abs(x)
+            peak = ArgMax(a)
+            y = Slice(a, peak, end)
+        }
+    """
+    model = parsed(text)
+    session = session_of(model)
+    assert list(session._regions.values()) == [["a", "peak"], ["y"]]
+    for length in 9, 30, 31, 1, 50:
+        assert_same(session.run(None, signal(length)), on_onnxruntime(model, signal(length)))

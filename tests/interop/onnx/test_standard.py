@@ -19,6 +19,8 @@ NEWEST_OPSET = 28  # of ONNX Runtime 1.32
 NEWER_CASES = "test_gemm_linear", "test_gemm_high_rank"
 # The cases of a region's operators that it does not cover, by the start of the reason.
 LEFT = {
+    "ArgMax": "select_last_index=1",
+    "ArgMin": "select_last_index=1",
     "BatchNormalization": "training_mode=1",
     "Identity": "an element type that cannot be inferred",  # of a sequence or an optional
     "MatMul": "weights of shape",
@@ -51,8 +53,9 @@ def cases():
 
 
 def has_region_types(graph):
-    data = [graph.output[0], *graph.input[: graph.node[0].op_type != "ConstantOfShape"]]
-    data += graph.input[1:] if graph.node[0].op_type in ("Pow", "Where") else []
+    op_type = graph.node[0].op_type
+    data = [] if op_type.startswith("Arg") else [graph.output[0]]
+    data += graph.input[: {"ConstantOfShape": 0, "Pow": 2}.get(op_type, 1)]
     return all(
         x.type.tensor_type.elem_type in (0, TensorProto.FLOAT, TensorProto.BOOL) for x in data
     )

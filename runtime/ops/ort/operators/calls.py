@@ -26,6 +26,7 @@ class RegionNode(NamedTuple):
     inputs: Sequence[str]  # "" for one that is left out
     outputs: Sequence[str]
     on_sizes: bool  # whether it computes with lengths, and so while the run is planned
+    later_convolutions: int = 0  # the most on any path from it through its graph
 
 
 class Input:
@@ -37,6 +38,9 @@ class Input:
     def read(self) -> Array:
         """Valid until the node returns."""
         return running.get().input(self._position)  # type: ignore[no-any-return]
+
+    def page_out(self) -> None:
+        running.get().page_out(self._position)
 
 
 class Constant(Input):

@@ -4,16 +4,20 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.symbols import larger
 from jitgen.runtime.ops.conv import geometry, specs
+from jitgen.runtime.ops.conv.core import Packer
 from jitgen.runtime.ops.conv.layers import PackedParameters
 from jitgen.runtime.ops.conv.weights import Parameters
-from jitgen.runtime.ops.ort.operators.calls import Call
+from jitgen.runtime.ops.ort.operators.calls import Call, Input
 from jitgen.runtime.ops.region import values
 from jitgen.runtime.ops.region.values import Value
 
+# A deep network amplifies the rounding errors of its early layers, which so get a tighter bound.
+_EARLY, _EARLY_ERROR_SHARE = 40, 0.15
 _POINTWISE = geometry.options(1, 1, 0, 0, 1)
 
 
@@ -92,10 +96,11 @@ def _convolved(
 ) -> Value:
     """`arrange` gives the weights as PyTorch has them. Nodes that share weights pack them once."""
     memo, groups = call.memo(*range(1, 2 + bias)), call.attribute("group", 1)
-    if (key := (arrange, options, groups, transposed)) not in memo:
-        read = call.parameter(1).read
+    share = _EARLY_ERROR_SHARE if call.node.later_convolutions > _EARLY else 1.0
+    if (key := (arrange, options, groups, transposed, share)) not in memo:
+        weights = call.parameter(1)
         spec, parameters = specs.describe(
-            specs.checked_weight(arrange(read())),
+            specs.checked_weight(arrange(weights.read())),
             call.parameter(2).read() if bias else None,
             groups,
             options,
@@ -106,16 +111,23 @@ def _convolved(
             scale=None,
             out_dtype=None,
         )
-        memo.setdefault(
-            key, (spec, PackedParameters(partial(_parameters, read, arrange, parameters.bias)))
-        )
+        packer = PackedParameters(partial(_parameters, weights, arrange, parameters.bias))
+        spec = spec._replace(error_share=share)
+        memo.setdefault(key, (spec, partial(_packed, packer, weights)))
     return call.program.convolved(x, *memo[key])
 
 
 def _parameters(
-    read: Callable[[], Array], arrange: Callable[[Array], Array], bias: Array | None
+    weights: Input, arrange: Callable[[Array], Array], bias: Array | None
 ) -> Parameters:
-    return Parameters(arrange(read()), bias)
+    return Parameters(arrange(weights.read()), bias)
+
+
+def _packed(packer: Packer, weights: Input, *arguments: Any) -> int:
+    """The originals leave memory one by one, so that the peak holds few of them."""
+    address = packer(*arguments)
+    weights.page_out()
+    return address
 
 
 def _as_given(weight: Array) -> Array:

@@ -62,7 +62,16 @@ def reduce(formula: Formula, call: Call) -> Value:
     axes = [axis_of(axis, x.rank) for axis in call.integers(1, "axes") or ()]
     if not axes and not call.attribute("noop_with_empty_axes"):
         axes = list(range(x.rank))
-    result = formula(call.program, x, axes)
+    return _shaped(call, x, axes, formula(call.program, x, axes))
+
+
+def position(reduction: str, call: Call) -> Value:
+    x = call.tensor()
+    axes = [axis_of(call.attribute("axis", 0), x.rank)]
+    return _shaped(call, x, axes, call.program.reduced(x, reduction, axes))
+
+
+def _shaped(call: Call, x: Value, axes: Sequence[int], result: Value) -> Value:
     if call.attribute("keepdims", 1):
         return result
     return call.program.reshaped(result, tuple([n for i, n in enumerate(x.shape) if i not in axes]))

@@ -47,7 +47,8 @@ def _any(names: str) -> dict[str, Any]:
 
 
 _WINDOW = _any("kernel_shape strides dilations pads")
-_AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+_AUTO_POSITION = _any("axis keepdims") | {"select_last_index": (0,)}
+_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 _POOL = _WINDOW | _AUTO_PAD | _any("ceil_mode")
 _RESHAPE, _SLICE = _any("allowzero axes axis"), _any("starts ends axes")
 _REDUCE = _any("axes keepdims noop_with_empty_axes")
@@ -104,6 +105,10 @@ ON_TENSORS: dict[str, Row] = {
     **{
         name: Row(partial(reductions.reduce, formula), Kind.PASS, "fi", _REDUCE)
         for name, formula in reductions.FORMULAS.items()
+    },
+    **{
+        name: Row(partial(reductions.position, name.lower()), Kind.PASS, "f", _POSITION)
+        for name in ("ArgMax", "ArgMin")
     },
     "MaxPool": Row(reductions.max_pool, Kind.PASS, "f", _POOL | _any("storage_order")),
     "AveragePool": Row(reductions.average_pool, Kind.PASS, "f", _POOL | _any("count_include_pad")),
