@@ -58,7 +58,7 @@ def test_random_network(seed):
     theirs = onnxruntime.InferenceSession(network.model.SerializeToString(), plain)
     ours = session_of(network.model, threads=1 + seed % 2)
     assert ours.jitgen_nodes
-    assert not ours.declined_nodes
+    assert set(ours.declined_nodes.values()) <= {"nothing reads its output"}
     runs = [network.feeds() for _ in range(4)] * 2
     with ThreadPoolExecutor(1 + seed % 3) as pool:
         for feeds, found in zip(

@@ -47,12 +47,12 @@ def _any(names: str) -> dict[str, Any]:
 
 
 _WINDOW = _any("kernel_shape strides dilations pads")
-_AUTO_POSITION = _any("axis keepdims") | {"select_last_index": (0,)}
-_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+_AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 _POOL = _WINDOW | _AUTO_PAD | _any("ceil_mode")
 _RESHAPE, _SLICE = _any("allowzero axes axis"), _any("starts ends axes")
 _REDUCE = _any("axes keepdims noop_with_empty_axes")
 _PAD = _any("pads value") | {"mode": ("constant", "edge", "reflect", "wrap")}
+_POSITION = _any("axis keepdims") | {"select_last_index": (0,)}
 _RESIZE = {"mode": ("nearest",), "exclude_outside": (0,), "antialias": (0,)} | _any(
     "coordinate_transformation_mode nearest_mode cubic_coeff_a extrapolation_value "
     "keep_aspect_ratio_policy"
