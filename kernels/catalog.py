@@ -175,6 +175,7 @@ def _recurrent(name: str, summary: str, *own: Option) -> None:
         Option("inputs", 64, "features of a step"),
         Option("hidden", 64, "hidden units"),
         Option("dtype", "f32", "of the weights", ("f32", "bf16", "f16", "s8")),
+        Option("precision", "highest", "of f32 products", ("highest", "high")),
         Option("backward", False, "the backward pass (f32 and bf16)"),
         Option("team", False, "for threads that share each step"),
         *own,
@@ -189,8 +190,9 @@ def _recurrent(name: str, summary: str, *own: Option) -> None:
         projection, weights = options.pop("projection", 0), dtype_named(dtype)
         options |= {"projected": True} if projection else {}
         options |= {"linear_before_reset": False} if options.pop("reset_first", False) else {}
+        precision = options.pop("precision")
         graph = getattr(cells, name.removeprefix("au"))(**options)
-        cell = CellConfig(graph, inputs, hidden, projection, weights)
+        cell = CellConfig(graph, inputs, hidden, projection, weights, precision)
         if not backward:
             codes = None if weights.is_float else dtype_named("u8")
             return forward.generate(forward.ForwardConfig(cell, activations=codes, team=team), isa)
