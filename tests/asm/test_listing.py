@@ -60,6 +60,7 @@ def assemble(program, folder):
     return (folder / "k.bin").read_bytes()
 
 
+@pytest.mark.linux
 def test_gnu_as_builds_the_same_code_under_a_global_symbol(tmp_path):
     program = example()
     code = assemble(program, tmp_path)
@@ -85,6 +86,7 @@ def meaning(decoded):
 
 
 @pytest.mark.parametrize("isa", [AVX2_VNNI, AVX512_BF16], ids=repr)
+@pytest.mark.linux
 def test_gnu_as_agrees_on_every_form(isa, tmp_path):
     rng, start = random.Random(0), Label("start")
     instructions = [draw(rng, mnemonic, form, start) for mnemonic, form in forms_on(isa)]
@@ -96,6 +98,7 @@ def test_gnu_as_agrees_on_every_form(isa, tmp_path):
 
 @pytest.mark.parametrize("isa", [SSE41, AVX2_VNNI, AVX512_BF16], ids=repr)
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.linux
 def test_gnu_as_agrees_on_every_listed_kernel(name, isa, tmp_path):
     def meanings(code):
         """Up to the constants. Distances and padding depend on the encodings chosen."""

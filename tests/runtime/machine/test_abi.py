@@ -100,6 +100,7 @@ CALLS = {
 
 @pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"], indirect=True)
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.linux
 def test_registers_and_mxcsr_survive_real_calls(isa, name, empty_cache, monkeypatch):
     monkeypatch.setattr(threads, "_requested", 1)  # the pool calls by the host's convention,
     cpu.cache_sizes()  # and so does CPU detection
@@ -113,6 +114,7 @@ def test_registers_and_mxcsr_survive_real_calls(isa, name, empty_cache, monkeypa
         assert damage.tolist() == [0, 0, 0], abi
 
 
+@pytest.mark.linux
 def test_the_witness_sees_damage():
     with use_abi(ABIS["windows"]):
         asm = Assembler("careless", SSE41, Slots)

@@ -37,6 +37,7 @@ def room_for_two(monkeypatch):
     monkeypatch.setattr(cache, "capacity", lambda: 2)
 
 
+@pytest.mark.linux
 def test_a_kernel_is_generated_once_for_each_config_and_target():
     before = jitgen.cache_info().generated
     with jitgen.use_isa("sse41"):

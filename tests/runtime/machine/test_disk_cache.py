@@ -20,6 +20,8 @@ from jitgen.kernels.system import cpuid
 from jitgen.runtime.machine import cache_folder, disk_cache, fingerprint
 from tests.processes import ROOT, run_python
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

@@ -115,6 +115,7 @@ def test_bad_names_list_the_good_ones(undecided, monkeypatch):
         jitgen.use_isa(None)
 
 
+@pytest.mark.linux
 def test_a_level_that_the_cpu_lacks_needs_emulation(pretend):
     pretend(ICE_LAKE)
     with pytest.raises(ValueError, match="needs avx_vnni.*emulate=True"):
@@ -140,6 +141,7 @@ def test_another_architecture_dumps_but_does_not_run(undecided, monkeypatch, cap
     assert len(capfd.readouterr().err.splitlines()) == 2
 
 
+@pytest.mark.linux
 def test_use_isa_nests_and_is_local_to_its_thread():
     default = dispatch.target()
     with pytest.raises(KeyError), jitgen.use_isa("SSE41"):
@@ -152,6 +154,7 @@ def test_use_isa_nests_and_is_local_to_its_thread():
     assert dispatch.target() == default
 
 
+@pytest.mark.linux
 def test_use_isa_is_local_to_its_task():
     async def seen(isa):
         with jitgen.use_isa(isa, emulate=True):
@@ -168,6 +171,7 @@ def test_use_isa_is_local_to_its_task():
 @pytest.mark.parametrize(
     ("model", "level"), [("Nehalem", "sse41"), ("SandyBridge", "avx"), ("Haswell", "avx2")]
 )
+@pytest.mark.linux
 def test_the_demo_passes_on_older_cpus(undecided, model, level):
     command = ["qemu-x86_64", "-cpu", model, sys.executable, "-m", "jitgen", "demo"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)

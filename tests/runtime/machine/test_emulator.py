@@ -13,6 +13,8 @@ from jitgen.runtime.machine.pages import ExecutablePages
 from tests.guard import NO_ACCESS, PAGE, guarded, protect
 from tests.processes import run_python
 
+pytestmark = pytest.mark.linux
+
 RET = "c3"
 READ = "8a07"  # mov al, [rdi]
 INCREMENT = "48ff07"  # inc qword [rdi]

@@ -58,6 +58,7 @@ def test_dump_writes_each_kernels_listing_and_code(switch_on, tmp_path):
         assert listing.with_suffix(".bin").read_bytes() == kernel.code
 
 
+@pytest.mark.linux
 def test_the_perf_map_names_code_in_a_process_and_its_children():
     source = """
         import os

@@ -166,6 +166,7 @@ def test_threads_share_a_launch_while_its_traces_come_and_go(monkeypatch):
         assert list(pool.map(count, range(300))) == [2 * (20_000 + n) for n in range(300)]
 
 
+@pytest.mark.linux
 def test_signals_are_handled_between_the_slices_of_a_replay(monkeypatch):
     monkeypatch.setattr(tuning, "SLICE_COST", 1)
     traced, counters = Counted(count_plan), np.zeros(1, np.int64)

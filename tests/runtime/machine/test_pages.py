@@ -21,6 +21,7 @@ def permissions(address):
 
 
 @pytest.mark.parametrize("padding", [0, 4090, 4091, 20_000])
+@pytest.mark.linux
 def test_code_runs_from_pages_that_are_not_writable(padding):
     code = ExecutablePages(b"\x90" * padding + RETURN_42)
     assert code.size == padding + len(RETURN_42)
@@ -28,6 +29,7 @@ def test_code_runs_from_pages_that_are_not_writable(padding):
     assert permissions(code.address) == permissions(code.address + code.size - 1) == "r-x"
 
 
+@pytest.mark.linux
 def test_pages_are_not_executable_while_they_are_filled(monkeypatch):
     seen = []
     monkeypatch.setattr(pages, "_make_executable", lambda at, size: seen.append(permissions(at)))
@@ -35,6 +37,7 @@ def test_pages_are_not_executable_while_they_are_filled(monkeypatch):
     assert seen == ["rw-"]
 
 
+@pytest.mark.linux
 def test_pages_go_with_their_owner():
     code = ExecutablePages(RETURN_42)
     address = code.address
@@ -47,6 +50,7 @@ def test_empty_code_is_refused():
         ExecutablePages(b"")
 
 
+@pytest.mark.linux
 def test_denied_executable_memory_is_explained_and_leaks_nothing(monkeypatch):
     asked = []
 
@@ -64,6 +68,7 @@ def test_denied_executable_memory_is_explained_and_leaks_nothing(monkeypatch):
     assert freed == asked
 
 
+@pytest.mark.linux
 def test_a_memory_cap_raises_memory_error():
     message = run_python("""
         import resource

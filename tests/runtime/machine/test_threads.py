@@ -60,6 +60,7 @@ def test_python_threads_share_the_pool():
         assert max(pool.map(count, [5] * 400)) <= 3
 
 
+@pytest.mark.linux
 def test_emulated_calls_stay_on_one_thread():
     jitgen.set_num_threads(4)
     with jitgen.use_isa("avx2", emulate=True):
@@ -76,6 +77,7 @@ def test_a_bad_count_is_refused(n, error):
     assert jitgen.get_num_threads() == 3
 
 
+@pytest.mark.linux
 def test_fork_and_exit_during_another_threads_calls():
     source = """
         import os, threading
@@ -98,6 +100,7 @@ def test_fork_and_exit_during_another_threads_calls():
     assert run_python(source, env=os.environ | {"JITGEN_NUM_THREADS": "3"}) == "0" * 10
 
 
+@pytest.mark.linux
 def test_idle_workers_sleep():
     source = """
         import threading, time

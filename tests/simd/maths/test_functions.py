@@ -36,7 +36,7 @@ def assert_within_bound(name, operands, expected):
 
 
 @DISTINCT
-@EACH_TYPE
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.linux)])
 @EACH_FUNCTION
 def test_error(isa, name, dtype, fuzz):
     native = isa in jitgen.supported_isas()

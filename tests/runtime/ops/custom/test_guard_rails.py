@@ -125,6 +125,7 @@ def count_bits(v, x):
     return result
 
 
+@pytest.mark.linux
 def test_a_kernel_may_ask_for_more_features(monkeypatch):
     x, word = np.arange(37, dtype=np.int32) ** 5, np.array([0b1011_1110])
     with jitgen.use_isa("avx512", emulate=True):

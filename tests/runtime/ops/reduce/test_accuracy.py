@@ -124,6 +124,7 @@ def test_cancelling_huge_values_leave_the_small_ones():
 
 
 @pytest.mark.parametrize("order", [1e-3, 0.1, 1.7, 8, 100, 1e4, 1e12, 1e300])
+@pytest.mark.linux
 def test_extreme_orders(order):
     a = np.array([[3e-200, 0, 0], [1e150, -2e150, 0], [0.25, 1, 1e-300]])
     largest = abs(a).max(1, keepdims=True).astype(np.longdouble)

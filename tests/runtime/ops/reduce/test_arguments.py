@@ -69,6 +69,7 @@ def test_more_than_two_billion_elements():
     assert jitgen.sum(np.broadcast_to(np.int8(1), (2**21 + 1, 2**10))) == 2**31 + 2**10
 
 
+@pytest.mark.linux
 def test_a_long_call_can_be_interrupted():
     def interrupt(*_):
         raise KeyboardInterrupt

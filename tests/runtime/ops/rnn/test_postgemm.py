@@ -130,6 +130,7 @@ def test_bad_arguments_are_refused_before_code_runs(name, value, error):
     assert not kernels
 
 
+@pytest.mark.linux
 def test_backpropagation_through_the_g2p_encoder(isa):
     checkpoint = np.load(models.g2p_checkpoint())
     w, u, b_x, b_h = parameters = [checkpoint[f"enc_{n}"] for n in ("w_ih", "w_hh", "b_ih", "b_hh")]

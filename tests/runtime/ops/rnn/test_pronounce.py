@@ -13,6 +13,8 @@ from tests.processes import ROOT
 from tests.runtime.ops.rnn.oracle import Problem
 from tests.runtime.ops.rnn.test_high_precision import check
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.fixture(scope="module")
 def words():
