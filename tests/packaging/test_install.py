@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from tests.processes import ROOT
+from tests.test_docs import code_lines
 
 NOT_SOURCE = shutil.ignore_patterns(
     ".git", ".venv*", ".*_cache", "__pycache__", "*.egg-info", "build", "dist", "_peachpy"
@@ -52,7 +53,8 @@ def install_and_ask_for_encoder(folder, *pip_arguments, **variables):
     install = ("install", "--no-deps", "--ignore-installed", "--no-compile", "--no-cache-dir")
     run(python, "-m", "pip", *install, *pip_arguments, cwd=prefix, **variables)
 
-    run(python, "-c", SMOKE_TEST, cwd=prefix)
+    examples = "\n".join(code_lines(ROOT / "README.md", "python"))
+    run(python, "-c", examples + SMOKE_TEST, cwd=prefix)
     info = run(prefix / "bin" / "jitgen", "info", cwd=prefix)
     (line,) = (line for line in info.splitlines() if line.startswith("encoder:"))
     return line.split()[1]
