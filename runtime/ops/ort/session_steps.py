@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.kernels.system.launcher import LauncherConfig, Operation
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.commands import Place, Script
@@ -54,8 +55,7 @@ class SessionRecording(Recording, SessionSteps):
 
     def __init__(self) -> None:
         super().__init__()
-        self._scratches: list[tuple[int, int]] = []  # each address, and its offset in one block
-        self._scratch_bytes = 0
+        self._scratches: list[tuple[int, int]] = []  # each address and size
         self._calls: list[tuple[int, int, list[int]]] = []
 
     def inside(self, api: OrtApi, context: int) -> Self:
@@ -65,8 +65,7 @@ class SessionRecording(Recording, SessionSteps):
 
     def scratch(self, nbytes: int) -> int:
         start = self._trace.symbol(None, (), super().scratch(example(nbytes)))
-        self._scratches.append((start, self._scratch_bytes))
-        self._scratch_bytes += (nbytes + CACHE_LINE - 1) & -CACHE_LINE
+        self._scratches.append((start, nbytes))
         return start
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> View:
@@ -90,16 +89,18 @@ class SessionRecording(Recording, SessionSteps):
     def _write_work(self, script: Script) -> None:
         """Take the scratch, do the work, give the scratch back, and return the status."""
         address, hand_over, done = self.api.address, script.on_failure, Place()
-        allocator = block = 0
         if self._scratches:
-            size = script.settled(self._scratch_bytes + CACHE_LINE)
             memory = self.api.cpu_memory
             allocator = self._ask(script, "KernelContext_GetAllocator", self.context, memory)
-            block = self._ask(script, "AllocatorAlloc", allocator, size)
-            start = script.result(Operation.AND, block + CACHE_LINE - 1, -CACHE_LINE)
+        at, blocks = script.answers(len(self._scratches))
+        for block in blocks:
+            script.assign(block, 0)
         status, script.on_failure = script.result(Operation.ADD, AGAIN_IN_PYTHON, 0), done
-        for symbol, offset in self._scratches:
-            script.supply(symbol, script.result(Operation.ADD, start, offset))
+        for index, (symbol, nbytes) in enumerate(self._scratches):
+            wanted = allocator, nbytes + CACHE_LINE, at + index * FIELD_BYTES
+            script.add(Operation.EQUAL, script.call(address("AllocatorAlloc"), *wanted), 0)
+            start = script.result(Operation.AND, blocks[index] + CACHE_LINE - 1, -CACHE_LINE)
+            script.supply(symbol, start)
         work = self._settled_work(script)
         for function, first, words in self._calls:
             script.call_with_table(function, first, words, status)
@@ -110,8 +111,9 @@ class SessionRecording(Recording, SessionSteps):
         script.assign(status, 0)
         script.place(done)
         script.on_failure = hand_over
-        if self._scratches:
+        for block in blocks:
             script.call(address("AllocatorFree"), allocator, block)
+        if self._scratches:
             script.call(address("ReleaseAllocator"), allocator)
         script.add(Operation.UNEQUAL, status, AGAIN_IN_PYTHON)
         script.add(Operation.RETURN, status)

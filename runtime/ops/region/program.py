@@ -11,7 +11,6 @@ from jitgen.expr.numpy_functions import known_value
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.machine.symbols import example, larger
-from jitgen.runtime.machine.tuning import CACHE_LINE
 from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.conv import core
 from jitgen.runtime.ops.conv.specs import ConvSpec
@@ -168,11 +167,9 @@ class Program:
             free[:0] = [
                 slots[each] for each in buffers if last_use[each] == index and each in slots
             ]
-        if slots:
-            starts = [0, *accumulate((size + CACHE_LINE - 1) & -CACHE_LINE for size in sizes)]
-            arena = self.steps.scratch(starts[-1])
-            for buffer, slot in slots.items():
-                buffer.address = arena + starts[slot]
+        starts = [*map(self.steps.scratch, sizes)]  # apart, as an allocator reuses those best
+        for buffer, slot in slots.items():
+            buffer.address = starts[slot]
 
 
 def _is_broadcast(x: Value, shape: Shape) -> bool:
