@@ -17,6 +17,7 @@ from jitgen.asm.operands import (
 
 COPIES = frozenset({"MOV", "MOVAPS", "VMOVAPS"})
 _LOOP_WEIGHT = 8.0  # assumed iterations of a loop
+_RARE_WEIGHT = 2.0**-20
 
 
 @dataclass(slots=True, eq=False)
@@ -52,10 +53,14 @@ def live_intervals(
     """An interval for each virtual register that is used, by its number."""
     intervals: dict[int, Interval] = {}
     loops = _enclosing_loops(statements)
+    skipping: set[object] = set()  # the ends of the rare code around a statement
     for position, statement in enumerate(statements):
         if type(statement) is not Instruction:
+            skipping.discard(statement)
             continue
-        weight = _LOOP_WEIGHT ** len(loops[position])
+        if statement.mnemonic[0] == "J" and getattr(statement.operands[0], "ends_rare_code", False):
+            skipping.add(statement.operands[0])
+        weight = _LOOP_WEIGHT ** len(loops[position]) * (_RARE_WEIGHT if skipping else 1)
         for register in registers_in(statement.operands):
             if register.number < FIRST_VIRTUAL:
                 continue

@@ -33,10 +33,11 @@ class Register(NamedTuple):
 class Label:
     """A place in the code or its constant table. Labels are equal only to themselves."""
 
-    __slots__ = ("name",)
+    __slots__ = ("ends_rare_code", "name")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, ends_rare_code: bool = False) -> None:
         self.name = name
+        self.ends_rare_code = ends_rare_code  # what a jump to it skips is seldom run
 
     def __repr__(self) -> str:
         return self.name

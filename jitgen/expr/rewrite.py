@@ -47,6 +47,18 @@ def _exp_plus_one(node: Node) -> Node | None:
     return None
 
 
+def quotient_by_reciprocal(x: Node, divisor: Node) -> Node:
+    """`x / divisor`, for a divisor far from both ends of the range, as a square root is.
+
+    With fused multiply-adds, it is rounded correctly in all but about one case in a million. The
+    reciprocal has two parts of one sign, so that infinities and zeros keep theirs.
+    """
+    reciprocal = 1 / divisor
+    high = reciprocal * (1 - 2.0 ** (-22 if x.dtype.size == 4 else -51))
+    low = ops.multiply_subtract(high, divisor, 1) * reciprocal
+    return ops.multiply_add(x, high, x * ops.where(ops.isnan(low), high, low))
+
+
 def fuse_multiply_adds(
     roots: Iterable[Node], keep: Callable[[Node], bool] = lambda _: False
 ) -> list[Node]:

@@ -81,7 +81,7 @@ def jump_if(mask: Mask, label: Label, *, any_lane: bool) -> None:
 @contextmanager
 def when_any(mask: Mask, name: str) -> Iterator[None]:
     """Skip the body unless a lane is set. It must leave the results of other lanes as they are."""
-    asm, skip = mask.v.asm, Label(f"no_{name}")
+    asm, skip = mask.v.asm, Label(f"no_{name}", ends_rare_code=True)
     with asm.kept_together(name.replace("_", " ")):
         jump_if(mask, skip, any_lane=False)
         yield

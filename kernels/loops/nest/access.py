@@ -77,10 +77,10 @@ class Access:
 
     def store(self, span: Span, value: Elements) -> None:
         asm, v, size = self._asm, span.v, self._size
-        if self._stride is None:
+        if self._stride is None and not (v.tail and size > v.dtype.size):
             self._write(v, span.place(Array(self._address, self._operand.stored)), value)
             return
-        buffer, (first, stride) = asm.local(v.width), self._first(span)
+        buffer, (first, stride) = asm.local(max(16, v.lanes * size)), self._first(span)
         self._write(v.first(v.lanes), buffer, value)
         if v.tail is None:
             for lane, place in enumerate(Stride(asm, stride).places(first.at(), v.lanes)):
@@ -91,7 +91,7 @@ class Access:
             first += stride
 
     def _first(self, span: Span) -> tuple[Int, Int]:
-        stride = self._asm.integer(self._stride)
+        stride = self._asm.integer(self._size if self._stride is None else self._stride)
         first = stride * (span.index + span.ahead)
         first += self._address
         return first, stride
@@ -110,9 +110,21 @@ class Access:
     def _write(self, v: Vectors, target: Memory, value: Elements) -> None:
         if self._operand.stored == self._dtype:
             elements.store(v, target, value, self._dtype)
-        else:
-            assert isinstance(value, Vec)
+            return
+        assert isinstance(value, Vec)
+        if self._size <= self._dtype.size:
             v.holding(self._dtype).store(target, value, self._operand.stored)
+        elif self._size <= v.dtype.size:
+            elements.store(
+                v, target, elements.convert(v, value, self._operand.stored), self._operand.stored
+            )
+        else:
+            wide = v.of(self._operand.stored)
+            v.store(slot := self._asm.local(v.width), value)
+            for half in range(2):
+                wide.store(
+                    target + half * v.width, wide.load(slot + half * v.width // 2, self._dtype)
+                )
 
     def _unpacked(self, v: Vectors, raw: Vec) -> Elements:
         lanes, stored = v.holding(elements.lane_type(self._dtype)), self._operand.stored

@@ -39,7 +39,8 @@ class Loop(NamedTuple):
 
 class Operand(NamedTuple):
     variable: Node
-    stored: DType  # converted as `Vectors.load` and `store` do, if it is not the variable's
+    # If it is not the variable's, it is converted as `Vectors.load` and `store` do, or widened.
+    stored: DType
     role: Role = Role.ARRAY
     contiguous: tuple[int, ...] = ()  # those of its axes that have lanes and no gaps
 

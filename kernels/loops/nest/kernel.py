@@ -21,6 +21,7 @@ from jitgen.kernels.loops.nest.config import (
 )
 from jitgen.kernels.loops.nest.scopes import Nest, Scope, Walk, lanes_for
 from jitgen.kernels.loops.nest.totals import Totals
+from jitgen.simd.loops import Array
 from jitgen.simd.vectors import Vec
 
 
@@ -30,10 +31,31 @@ def generate(config: NestConfig, isa: Isa) -> Kernel:
     targets, values = zip(*config.stores)
     for scope in _inside(Nest(asm, config).outermost(), config.loops, values, targets):
         _run_reductions(scope, values)
+        _prefetch_next_row(scope)
         for n, lowering in scope.lowered(values):
             # Every load comes before any store, so a target may be an input too.
             scope.store(n, {target: lowering.value(value) for target, value in config.stores})
     return asm.finish()
+
+
+def _prefetch_next_row(scope: Scope) -> None:
+    """While a row that was reduced is stored, nothing else would be read from memory."""
+    nest, loops = scope.nest, scope.nest.config.loops
+    if len(loops) < 2 or not loops[-1].vector or scope.spans[0].v.tail:
+        return
+    rows, columns = (loop.axis for loop in loops[-2:])
+    nodes = ordered(value for _, value in nest.config.stores)
+    reductions = [
+        node for node in nodes if node.op == REDUCE and columns not in nest.dependence[node]
+    ]
+    for variable in nest.dependence.along(rows, reductions):
+        operand = nest.operands.get(variable)
+        if operand and operand.role is Role.ARRAY and columns in operand.contiguous:
+            next_row = Array(
+                scope.addresses[variable] + nest.stride(variable, rows), operand.stored
+            )
+            for span in scope.spans:
+                span.prefetch(next_row)
 
 
 def _inside(
@@ -113,16 +135,11 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
     for around_last in _inside(scope, outer, terms, limit=limit):
         _hoist(around_last, terms)
         walk, length = Walk(around_last, last, terms, lanes), _length(scope, last, limit)
-        block = BLOCK_STEPS * (lanes.step if lanes else 1) if is_blocked else 0
+        # The errors of many lanes average out, so those may run twice as far.
+        block = BLOCK_STEPS * (2 * lanes.step if lanes else 1) if is_blocked else 0
         for start, stop in _blocks(asm, length, block):
             for body in walk.over(start, stop):
-                _run_reductions(body, terms)
-                for n, lowering in body.lowered(terms):
-                    v = body.spans[n].v
-                    body.store(n, {target: lowering.value(node) for target, node in saved})
-                    for node, each in zip(group, totals[0 if lanes else n]):
-                        term = tuple(map(lowering.value, terms_of(node)))
-                        each.add(n if lanes else 0, term, v if lanes and v.tail else None)
+                _add_terms(body, group, totals, saved, has_lanes=bool(lanes))
             for each in (each for row in totals for each in row):
                 each.end_block()
             if stops_early:
@@ -138,6 +155,30 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
             v = span.v.holding(node.dtype)
             words = each.result(across_lanes=bool(lanes))
             known[node] = tuple(Vec(v, word.register.resized(v.width)) for word in words)
+
+
+def _add_terms(
+    body: Scope,
+    group: Sequence[Node],
+    totals: Sequence[Sequence[Totals]],
+    saved: Sequence[tuple[Node, Node]],
+    *,
+    has_lanes: bool,
+) -> None:
+    """The spans are chains of one result if the loop has the lanes, and otherwise results."""
+    terms = [term for node in group for term in terms_of(node)]
+    _run_reductions(body, terms)
+    for n, lowering in body.lowered(terms):
+        body.store(n, {target: lowering.value(node) for target, node in saved})
+        v, chain = body.spans[n].v, n if has_lanes else 0
+        tail = v if has_lanes and v.tail else None
+        for node, each in zip(group, totals[0 if has_lanes else n]):
+            term = node.args[0]
+            is_product = term.op == "multiply" and term not in body.values[n]
+            if has_lanes and not tail and is_product and reducer_of(node).adds_floats:
+                each.add_product(chain, *map(lowering.value, term.args))
+            else:
+                each.add(chain, tuple(map(lowering.value, terms_of(node))), tail)
 
 
 def _length(scope: Scope, loop: Loop, limit: Int | None) -> Int:

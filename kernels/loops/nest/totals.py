@@ -26,6 +26,10 @@ class Totals:
     def add(self, chain: int, term: State, tail: Vectors | None) -> None:
         """Only the active lanes of a `tail` count."""
         old = self._chains[chain]
+        if self._reducer.adds_floats and tail is None:
+            (total,) = old
+            total += term[0]
+            return
         new = states.follow(self._reducer, old, term)
         if tail is not None:
             lanes = tail.holding(self._reducer.lanes)
@@ -33,6 +37,9 @@ class Totals:
             new = tuple(lanes.where(active, *choice) for choice in zip(new, old))
         for word, value in zip(old, new):
             word.set(value)
+
+    def add_product(self, chain: int, a: Vec, b: Vec) -> None:
+        self._chains[chain][0].add_product(a, b)
 
     def end_block(self) -> None:
         if not self._compensated:

@@ -95,7 +95,9 @@ def _packs(axis: int, arrays: Mapping[Node, Strided]) -> Iterator[Pack]:
     apart = {
         variable: array
         for variable, array in arrays.items()
-        if array.role is Role.ARRAY and array.strides.get(axis, 0) > array.unit
+        if array.role is Role.ARRAY
+        and array.strides.get(axis, 0) > array.unit
+        and array.stored.size <= variable.dtype.size
     }
 
     def follower(first: Node, place: int) -> Node | None:

@@ -7,9 +7,11 @@ into parts that threads can share, by its shape alone; the nest that uses it com
 
 from collections.abc import Iterator, Sequence
 
-from jitgen.dtypes import S64
+from jitgen.dtypes import S32, S64
 from jitgen.expr import ops
 from jitgen.expr.graph import Node, ordered, substitute
+from jitgen.expr.lower import LONG_CHAIN
+from jitgen.expr.rewrite import quotient_by_reciprocal
 from jitgen.kernels.loops.nest.config import (
     BLOCK_STEPS,
     REDUCE,
@@ -21,6 +23,7 @@ from jitgen.kernels.loops.nest.config import (
     reduction,
     totals_of,
 )
+from jitgen.runtime.machine import dispatch
 from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.machine.symbols import larger
 from jitgen.runtime.ops.axes import dense_strides
@@ -53,7 +56,7 @@ class Schedule:
                 [x for n in range(space.lengths[axis]) for x in space.reindexed(xs, axis, n, {})]
                 for xs in (targets, values)
             )
-        self._run(Stores(axes, targets, values))
+        self._run(Stores(axes, targets, self._without_divisions(axes, values)))
 
     def temporary(self, axes: Sequence[int], like: Node) -> Node:
         """Dense scratch, with its axes in this order in memory."""
@@ -62,6 +65,25 @@ class Schedule:
         address = self._steps.scratch(self._space.extent(axes) * size)
         label = f"scratch{len(self._space.arrays)}"
         return self._space.variable(Strided(label, like.dtype, address, dict(zip(axes, strides))))
+
+    def _without_divisions(self, axes: Sequence[int], values: Sequence[Node]) -> Sequence[Node]:
+        """Dividing by a norm or a deviation would take longer than all the rest of a loop."""
+        space, rebuilt = self._space, dict[Node, Node]()
+        if not axes or lanes.is_short(space, axes[-1]) or not dispatch.target().isa.avx2:
+            return values
+        for node in ordered(values, lambda node: node.op == REDUCE):
+            rebuilt[node] = new = (
+                node if node.op == REDUCE else node.with_args(map(rebuilt.__getitem__, node.args))
+            )
+            if (
+                node.op == "divide"
+                and (root := new.args[1]).op == "sqrt"
+                and not node.dtype.is_half
+            ):
+                is_shared = space.dependence[root] < space.dependence[node]
+                if is_shared and any(each.op == REDUCE for each in ordered([root])):
+                    rebuilt[node] = quotient_by_reciprocal(*new.args)
+        return [rebuilt[value] for value in values]
 
     def _other_lanes(self, axes: Sequence[int], values: Sequence[Node]) -> set[int]:
         """The axes that could have the lanes in place of the last."""
@@ -81,7 +103,7 @@ class Schedule:
                 self._store_ahead({total: list(stores.axes) for total in totals})
             else:
                 break
-        stores = self._with_saved_row(stores._replace(values=values))
+        stores = self._with_narrow_indices(self._with_saved_row(stores._replace(values=values)))
         self.nests.append(nests.nest_for(self._space, self._name, stores))
         nests.run(self._steps, self.nests[-1])
 
@@ -132,9 +154,19 @@ class Schedule:
         if not axes or lanes.vector_axis(space, axes, values) is not None:
             return []
         own = [node for node in nodes if space.dependence[node] == set(axes) and node.op != REDUCE]
-        if instructions(own) < _WORTH_SAVING or space.extent(axes) < _FEW_RESULTS:
+        if instructions(own) < LONG_CHAIN or space.extent(axes) < _FEW_RESULTS:
             return []
         return [node for node in own if _is_total(node)]
+
+    def _with_narrow_indices(self, stores: Stores) -> Stores:
+        """Positions and counts are widened as they are stored, or they would halve the lanes."""
+        space, targets, values = self._space, list(stores.targets), list(stores.values)
+        needed = ordered(values)
+        for n, (target, value) in enumerate(zip(targets, values)):
+            is_widened = value.op == "astype" and (value.args[0].dtype, value.dtype) == (S32, S64)
+            if is_widened and space.arrays[target].stored == S64 and target not in needed:
+                targets[n], values[n] = space.variable(space.arrays[target], S32), value.args[0]
+        return stores._replace(targets=targets, values=values)
 
     def _with_saved_row(self, stores: Stores) -> Stores:
         """A costly row that is reduced and then stored, as in softmax, waits in a target."""

@@ -125,3 +125,18 @@ def test_infinities_survive_the_compensation():
     x[0, 5] = x[1, 5] = x[2, 5] = math.inf
     x[1, 2000], x[2, 2999], x[3] = -math.inf, math.nan, 3e38
     assert_array_equal(jitgen.jit(lambda x: x.sum(1))(x), [math.inf, math.nan, math.nan, math.inf])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_dividing_by_a_norm_rounds_as_a_division_does(dtype):
+    def function(x, y):
+        return x / np.sqrt(y.max(1, keepdims=True))
+
+    x, y = RNG.standard_normal((2, 40, 50)).astype(dtype)
+    x[:, :5] = 0, -0.0, math.inf, -math.inf, math.nan
+    y[:6] = np.array([0, math.inf, -1, 1e-44, 1e38, 49**2])[:, None]
+    x[5, 5:] = 49
+    with np.errstate(all="ignore"):
+        result, expected = jitgen.jit(function)(x, y), function(x, y)
+    assert_array_equal(result, expected)
+    assert_array_equal(*(np.signbit(each[each == 0]) for each in (result, expected)))
