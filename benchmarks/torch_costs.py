@@ -67,7 +67,9 @@ def without_rule() -> AbstractContextManager[Any]:
     def never(*_: object, **__: object) -> bool:
         return False
 
-    return mock.patch.multiple(costs, recurrence_is_slower=never, convolution_is_slower=never)
+    return mock.patch.multiple(
+        costs, recurrence_is_slower=never, convolution_is_slower=never, CELLS_TRAIN_SLOWER=False
+    )
 
 
 def measure(case: CostCase) -> str:

@@ -17,6 +17,8 @@ _STEPS = {"rnn": 10, "gru": 4, "lstm": 4}
 _WORK = {(False, False): 2**26, (False, True): math.inf, (True, False): 2**22, (True, True): 2**23}
 _GATE_WORK = 512  # PyTorch's element-wise operators on one gate value
 
+CELLS_TRAIN_SLOWER = True  # in float32, as follows from these; a cell has no time to work it out
+
 # PyTorch gives a whole float32 LSTM to oneDNN, which has few costs per step but reorders weights.
 _ONEDNN_STEPS, _ONEDNN_WORK, _ONEDNN_WEIGHTS = 96, 2**26, 2**19
 

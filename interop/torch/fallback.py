@@ -3,6 +3,7 @@
 import functools
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -56,8 +57,21 @@ class Accelerated(nn.Module):
         """
         raise NotImplementedError
 
-    def _run_frame(self, input: Any, others: tuple[Any, ...]) -> Any:
+    def _shortcut(self, input: Any, others: tuple[Any, ...]) -> Any:
         """The results of a call so short that it cannot wait for the choice, or else None."""
+
+    def _hand_over(self, operator: Callable[..., Any], *arguments: Any) -> Any:
+        """For `_shortcut`: what the stock `forward` ends in. None if it refuses the arguments.
+
+        Leaving out that method's Python pays for the time that choosing took.
+        """
+        try:
+            result = operator(*arguments)
+        except errors.STOCK_ERRORS:
+            return None
+        if SLOWER not in _reported.get(self, ()):
+            self._report(SLOWER)
+        return result
 
     def _run_stock(self, *arguments: Any) -> Any:
         return super().forward(*arguments)
@@ -66,7 +80,7 @@ class Accelerated(nn.Module):
         if _barred:
             return self._run_declined(_barred[0], input, *others)
         try:
-            if (result := self._run_frame(input, others)) is not None:
+            if (result := self._shortcut(input, others)) is not None:
                 return result
             if isinstance(input, fx.Proxy):
                 return self._trace_symbolically(input, *others)

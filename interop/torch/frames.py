@@ -1,17 +1,25 @@
-"""Float32 calls without gradients, which go straight to a stack's launch."""
+"""Float32 calls without gradients, which go straight to a stack's launch.
+
+A frame's kernel takes a few microseconds, and so does each Python function on the way to it.
+"""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jitgen.interop.torch import stack as passes
 from jitgen.interop.torch.stack import Stack
-from jitgen.interop.torch.tensors import as_array, objection
-from jitgen.interop.torch.workers import on_torch_threads
+from jitgen.interop.torch.tensors import float32_array, objection
+from jitgen.interop.torch.workers import torch_hosts
+from jitgen.runtime.ops.hosting import hosts
 from jitgen.runtime.ops.rnn.launches import Launches
 
 _MOST_LIVE = 64
+_layout = attrgetter("shape", "dtype", "is_cpu")
 
 # These read the parameters where they are. Each is found by their addresses and layouts, so it is
 # used only while they are there, and needs neither to hold them nor to be told of a change.
@@ -25,7 +33,13 @@ class KeptWeights(Launches):
         super().__init__(passes.weights_of(stack, parameters, reused=True))
 
 
-@on_torch_threads
+class Shapes(NamedTuple):
+    """What follows from the input's shape."""
+
+    states: list[tuple[int, ...]]
+    packs: bool
+
+
 def run(
     stack: Stack,
     x: Tensor,
@@ -38,41 +52,57 @@ def run(
 
     With `batch_first=None` the call is a cell's: there is no axis of time, and no output.
     """
-    if not _is_plain(x):
+    is_cell = batch_first is None
+    if (source := float32_array(x)) is None:
         return None
-    is_cell, shape = batch_first is None, x.shape
+    shapes = shapes_of(stack, source.shape, batch_first)
+    # Packed copies of live parameters would go stale.
+    if shapes is None or (shapes.packs and not kept):
+        return None
+    hx = []
+    for state, shape in zip(states, shapes.states):
+        if (array := float32_array(state)) is None or array.shape != shape:
+            return None
+        hx.append(array[None] if is_cell else array)
+    if len(states) not in (0, len(shapes.states)):
+        return None
+    if (launches := kept or _in_place(stack, parameters)) is None:
+        return None
+
+    source = source[None] if is_cell else source.swapaxes(0, -2) if batch_first else source
+    token = hosts.set(torch_hosts(torch.get_num_threads()))
+    try:
+        y, h_n = launches.call.run(source, tuple(hx) if hx[1:] else hx[0] if hx else None, None)
+    finally:
+        hosts.reset(token)
+    if not is_cell:
+        finals = h_n if type(h_n) is tuple else (h_n,)
+        return [*map(torch.from_numpy, (y.swapaxes(0, -2) if batch_first else y, *finals))]
+    if type(h_n) is tuple:
+        return [torch.from_numpy(h_n[0][0]), torch.from_numpy(h_n[1][0])]
+    return [torch.from_numpy(h_n[0])]
+
+
+@lru_cache(maxsize=1024)
+def shapes_of(stack: Stack, shape: tuple[int, ...], batch_first: bool | None) -> Shapes | None:
+    """None if the input does not fit the stack."""
+    is_cell = batch_first is None
     if len(shape) + is_cell not in (2, 3) or shape[-1] != stack.input_size:
         return None
-    launches = kept or _in_place(stack, parameters)
-    # Packed copies of live parameters would go stale.
-    if not launches or (not kept and launches.weights.worth_packing(x.numel() // shape[-1])):
-        return None
     rows = shape[:-1] if is_cell else (stack.sweeps, *(shape[:-2] if batch_first else shape[1:-1]))
-    for state, width in zip(states, stack.state_widths()):
-        if not _is_plain(state) or state.shape != (*rows, width):
-            return None
-
-    source, hx = as_array(x), [as_array(state) for state in states]
-    if is_cell:
-        source, hx = source[None], [state[None] for state in hx]
-    elif batch_first:
-        source = source.swapaxes(0, -2)
-    y, h_n = launches.call.run(source, tuple(hx) if len(hx) > 1 else hx[0] if hx else None, None)
-    finals = h_n if type(h_n) is tuple else (h_n,)
-    if is_cell:
-        return [torch.from_numpy(final[0]) for final in finals]
-    return [*map(torch.from_numpy, (y.swapaxes(0, -2) if batch_first else y, *finals))]
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    dense = tensor.layout is torch.strided and not tensor.is_nested
-    return dense and tensor.dtype is torch.float32 and tensor.is_cpu
+    packs = passes.packs_weights(stack, torch.float32, torch.Size(shape[:-1]).numel())
+    return Shapes([(*rows, width) for width in stack.state_widths()], packs)
 
 
 def _in_place(stack: Stack, parameters: Sequence[Tensor]) -> Launches | None:
     try:
-        layouts = [(p.shape, p.dtype, p.is_cpu, p.is_contiguous(), p.is_neg()) for p in parameters]
-        key = stack, *layouts, *map(Tensor.data_ptr, parameters)
+        key = (
+            stack,
+            *map(Tensor.data_ptr, parameters),
+            *map(Tensor.is_contiguous, parameters),
+            *map(Tensor.is_neg, parameters),
+            *map(_layout, parameters),
+        )
     except RuntimeError:  # a tensor that is not dense
         return None
     try:
@@ -81,7 +111,7 @@ def _in_place(stack: Stack, parameters: Sequence[Tensor]) -> Launches | None:
         if len(_live) >= _MOST_LIVE:
             _live.clear()
     usable = all(
-        _is_plain(p) and not objection(p) and p.is_contiguous() and not p.is_neg()
+        not objection(p) and p.dtype is torch.float32 and p.is_contiguous() and not p.is_neg()
         for p in parameters
     )
     launches = _live[key] = Launches(passes.weights_of(stack, parameters)) if usable else None

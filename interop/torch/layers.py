@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from jitgen.interop.torch import dynamo, frames, kinds, recurrent, reference, tensors
+from jitgen.interop.torch import costs, dynamo, frames, kinds, recurrent, reference, tensors
 from jitgen.interop.torch.costs import Steps
 from jitgen.interop.torch.fallback import FLOAT16_TRAINING, Reason
 from jitgen.interop.torch.recurrent import Runner
@@ -21,14 +21,36 @@ class _Layer(recurrent.RecurrentModule, nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         return self._dispatch(input, hx)  # type: ignore[no-any-return]
 
-    def _run_frame(self, input: Any, others: Any) -> Any:
-        if torch.compiler.is_compiling() or len(others) > 1 or self._active_dropout():
+    def _shortcut(self, input: Any, others: Any) -> Any:
+        if type(input) is not Tensor or input.dtype is not torch.float32 or not input.is_cpu:
             return None
-        weights, own = self._flat_weights, map(self._parameters.get, self._flat_weights_names)
-        if not all(map(operator.is_, weights, own)):
+        hx, weights = others[0], self._flat_weights
+        states = () if hx is None else hx if type(hx) is tuple and len(hx) > 1 else (hx,)
+        if len(others) > 1 or not tensors.is_plain_call(operands := (*weights, input, *states)):
             return None
-        results = self._run_in_place(input, others[0], weights, self.batch_first)
+        own = map(self._parameters.get, self._flat_weights_names)
+        if self._active_dropout() or not all(map(operator.is_, weights, own)):
+            return None
+        if tensors.need_gradients(operands):
+            results = self._train_if_small(input, states, weights)
+        else:
+            results = self._run_in_place(input, states, weights, bool(self.batch_first))
         return results and _output_and_states(results)
+
+    def _train_if_small(self, x: Tensor, states: Sequence[Tensor], weights: list[Any]) -> Any:
+        """PyTorch's results, if jitgen would be slower and the arguments are right."""
+        if x.is_nested or x.dim() != 3 or weights[0].dtype is not x.dtype:
+            return None
+        stack, shape, batch_first = self._stack(), x.shape, bool(self.batch_first)
+        steps, slots = shape[batch_first], shape[0] * shape[1]
+        if not costs.recurrence_is_slower(stack, steps, slots, Steps.EQUAL, False, True):
+            return None
+        if (shapes := frames.shapes_of(stack, shape, batch_first)) is None:
+            return None
+        states = states or [*map(x.new_zeros, shapes.states)]
+        if [state.shape for state in states] != shapes.states:
+            return None
+        return self._hand_over(reference.fused, stack, x, states, weights, None, batch_first)
 
     def _decline(self, eager: bool, input: Any, others: Any) -> Reason | None:
         x = _data(input)
@@ -104,7 +126,7 @@ def _data(sequence: Any) -> Any:
 
 
 def _output_and_states(results: Sequence[Any]) -> tuple[Any, Any]:
-    return results[0], tuple(results[1:]) if len(results) > 2 else results[1]
+    return results[0], recurrent.as_states(results[1:])
 
 
 def _run_padded(runner: Runner, stack: Stack, given: Operands, batch_first: bool) -> list[Tensor]:

@@ -25,18 +25,12 @@ class RecurrentModule(KeepsWeights):
         raise NotImplementedError
 
     def _run_in_place(
-        self, x: Any, hx: Any, parameters: list[Any], batch_first: bool | None
+        self, x: Tensor, states: Sequence[Tensor], parameters: list[Any], batch_first: bool | None
     ) -> list[Tensor] | None:
-        """`frames.run`, if the weights need no comparing. The arguments may be anything."""
-        if type(x) is not Tensor or x.dtype is not torch.float32 or not x.is_cpu:
-            return None
-        states = () if hx is None else hx if type(hx) is tuple and len(hx) > 1 else (hx,)
-        if not tensors.is_plain_inference((*parameters, x, *states)):
-            return None
-        stack = self._stack()
-        kept = (
-            self._kept_weights(stack, parameters, x) if self._trusts_versions(parameters) else None
-        )
+        """`frames.run`, if the weights need no comparing."""
+        stack, kept = self._stack(), None
+        if self._packed is not None and self._trusts_versions(parameters) and not x.is_nested:
+            kept = self._kept_weights(stack, parameters, x)
         return frames.run(stack, x, states, parameters, kept, batch_first)
 
     def _decline_steps(
@@ -57,6 +51,10 @@ class RecurrentModule(KeepsWeights):
         if any(map(tensors.objection, parameters)):
             return None
         return self._kept(stack, parameters, lambda weights: KeptWeights(stack, weights))
+
+
+def as_states(finals: Sequence[Tensor]) -> Any:
+    return finals[0] if len(finals) == 1 else tuple(finals)
 
 
 def given_states(stack: Stack, hx: Any) -> Sequence[Tensor]:

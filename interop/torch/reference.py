@@ -20,9 +20,21 @@ def forward(stack: Stack, operands: Operands) -> list[Tensor]:
         states = [x.new_zeros(stack.sweeps, rows, width) for width in stack.state_widths()]
     if stack.kind == "augru" or kinds.is_custom(stack.kind):
         return _from_equations(stack, operands._replace(states=states))
+    return fused(stack, x, states, parameters, batch_sizes)
+
+
+def fused(
+    stack: Stack,
+    x: Tensor,
+    states: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    batch_sizes: Tensor | None,
+    batch_first: bool = False,
+) -> list[Tensor]:
+    """By the one operator that a stock layer calls, which trusts the states' shapes."""
     name = f"rnn_{stack.nonlinearity}" if stack.kind == "rnn" else stack.kind
     hx = states if stack.kind == "lstm" else states[0]
-    dropout, train, batch_first = 0.0, True, False
+    dropout, train = 0.0, True
     options = parameters, stack.bias, stack.num_layers, dropout, train, stack.bidirectional
     if batch_sizes is None:
         return list(getattr(torch, name)(x, hx, *options, batch_first))

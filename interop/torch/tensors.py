@@ -21,7 +21,7 @@ NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _VIEWABLE_TYPES = {**NUMPY_TYPES, torch.uint8: np.dtype(np.uint8)}
-_BFLOAT16 = NUMPY_TYPES[torch.bfloat16]
+_FLOAT32, _BFLOAT16 = NUMPY_TYPES[torch.float32], NUMPY_TYPES[torch.bfloat16]
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_TYPES_AND_NONE = _PLAIN_TYPES | {type(None)}
 _unpack_dual: Any = forward_ad.unpack_dual
@@ -44,6 +44,19 @@ def as_array(tensor: Tensor) -> Array:
     strides = None if tensor.is_contiguous() else [s * dtype.itemsize for s in tensor.stride()]
     array: Array = np.ndarray(tensor.shape, dtype, _MEMORY, start - 1, strides)
     return -array if tensor.is_neg() else array
+
+
+def float32_array(tensor: Tensor) -> Array | None:
+    """`as_array` of a dense float32 tensor on the CPU, and None for any other plain one."""
+    if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        return None
+    try:
+        start, shape = tensor.data_ptr(), tensor.shape
+    except RuntimeError:  # it is sparse or nested
+        return None
+    if start and tensor.is_contiguous() and not tensor.is_neg():
+        return np.ndarray(shape, _FLOAT32, _MEMORY, start - 1)
+    return as_array(tensor)
 
 
 def as_bytes(tensor: Tensor) -> memoryview | None:
@@ -78,10 +91,15 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
 
 def is_plain_inference(tensors: Sequence[Tensor]) -> bool:
     """Whether a call on these is eager, outside autocast, and needs no gradients."""
+    return is_plain_call(tensors) and not need_gradients(tensors)
+
+
+def is_plain_call(tensors: Sequence[Any]) -> bool:
+    """Whether these are ordinary tensors, and a call on them is eager and outside autocast."""
     return (
         is_eager()
         and _PLAIN_TYPES.issuperset(map(type, tensors))
-        and not (need_gradients(tensors) or torch.is_autocast_enabled("cpu"))
+        and not torch.is_autocast_enabled("cpu")
     )
 
 

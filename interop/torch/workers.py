@@ -24,7 +24,7 @@ def on_torch_threads(function: Callable[Parameters, Result]) -> Callable[Paramet
 
     @functools.wraps(function)
     def hosted(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        token = hosts.set(_hosts(torch.get_num_threads()))
+        token = hosts.set(torch_hosts(torch.get_num_threads()))
         try:
             return function(*args, **kwargs)
         finally:
@@ -34,7 +34,7 @@ def on_torch_threads(function: Callable[Parameters, Result]) -> Callable[Paramet
 
 
 @functools.cache
-def _hosts(count: int) -> Hosts:
+def torch_hosts(count: int) -> Hosts:
     # OpenMP would wait for ever for workers that a fork left behind.
     entry = _parallel_entry() if count > 1 and os.getpid() == _IMPORTING_PROCESS else None
     return openmp_hosts(entry, count)
@@ -52,4 +52,4 @@ def _parallel_entry() -> int | None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_hosts.cache_clear)
+    os.register_at_fork(after_in_child=torch_hosts.cache_clear)

@@ -7,6 +7,7 @@ import pickle
 import warnings
 from contextlib import contextmanager
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -328,3 +329,28 @@ def test_the_rules_benchmark_says_who_ran_each_case(monkeypatch):
     monkeypatch.setattr(torch_costs, "time_round", lambda *_: 1e-6)
     cell = [case for case in torch_costs.cases() if "LSTMCell(32, 32) on (1," in str(case)]
     assert [torch_costs.measure(case).split()[3] for case in cell] == ["jitgen", "PyTorch"]
+
+
+@pytest.mark.parametrize("cost_rule", [True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RNNCell", {"nonlinearity": "relu"}),
+        ("GRUCell", {"bias": False}),
+        ("LSTMCell", {}),
+        ("RNN", {"nonlinearity": "relu", "bidirectional": True}),
+        ("GRU", {"batch_first": True, "num_layers": 2}),
+        ("LSTM", {"bias": False}),
+    ],
+)
+def test_small_training_calls_give_the_stock_bits_and_errors(name, options):
+    stock = getattr(nn, name)(INPUTS, UNITS, **options)
+    module = jt.accelerate(copy.deepcopy(stock))
+    x = torch.randn((3, INPUTS) if "Cell" in name else (2, 3, INPUTS))
+    hx = stock(x) if "Cell" in name else stock(x)[1]
+    with says("would be slower"):
+        assert_equal([module(x), module(x, hx)], [stock(x), stock(x, hx)])
+    for cut in np.s_[..., :1, :], np.s_[..., :1], np.s_[None]:
+        wrong = (hx[0], hx[1][cut]) if "LSTM" in name else hx[cut]
+        with pytest.raises(ValueError, match="must have shape"):
+            module(x, wrong)
