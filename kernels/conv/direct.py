@@ -159,8 +159,9 @@ class Direct:
                 tile = Tile(asm, format, columns, vectors, initial)
                 for staged, weights in taps.each(panel):
                     staged += pixels
-                    self.ahead.fetch(tiles.chunks_per_tap(tile, self.tiling))
-                    for step in tiles.depth_steps(tile, self.tiling, staged, 0, weights):
+                    for step in tiles.depth_steps(
+                        tile, self.tiling, staged, 0, weights, self.ahead
+                    ):
                         first = weights.at(step * self.tiling.step_bytes)
                         tile.add_group(
                             [first + 4 * channel for channel in range(columns)],

@@ -31,9 +31,8 @@ def spread(item: Item, ahead: Prefetcher) -> None:
         panel = column // packing.panel * packing.tap_bytes + item.weights()
         for pixels, rows in tiles.pixel_tiles(asm, first, end, vectors):
             tile, channel = Tile(asm, packing.format, len(rows), vectors), asm.integer(0)
-            ahead.fetch(tiles.chunks_per_tap(tile, packing))
             channels = [row.at(channel) for row in rows]
-            tiles.add_channels(tile, packing, channels, channel, panel.copy())
+            tiles.add_channels(tile, packing, channels, channel, panel.copy(), ahead)
             for index, sums in enumerate(tile.sums):
                 target = tiles.output_of(pixels, index).at(offset)
                 for vector, total in enumerate(sums):

@@ -9,7 +9,7 @@ from jitgen.dtypes import F32
 from jitgen.isa import Isa
 from jitgen.kernels.conv.config import Tiling
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
-from jitgen.kernels.conv.prefetching import NextPanel
+from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
 from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
 from jitgen.simd.vectors import Vectors
 
@@ -90,14 +90,14 @@ def add_channels(
     rows: Sequence[Memory],
     moving: Int,
     weights: Int,
-    next_panel: NextPanel | None = None,
+    ahead: NextPanel | Prefetcher | None = None,
 ) -> None:
     """Add each row's channels times one tap's weights.
 
     The rows' addresses hold the register `moving`. It and `weights` move past what they read.
     """
     format = tiling.format
-    for step in depth_steps(tile, tiling, moving, format.left_bytes, weights, next_panel):
+    for step in depth_steps(tile, tiling, moving, format.left_bytes, weights, ahead):
         first = weights.at(step * tiling.step_bytes)
         tile.add_group(
             [row + step * format.left_bytes for row in rows],
@@ -111,7 +111,7 @@ def depth_steps(
     inputs: Int,
     input_step: int,
     weights: Int,
-    next_panel: NextPanel | None = None,
+    ahead: NextPanel | Prefetcher | None = None,
 ) -> Iterator[int]:
     """Generate a `for` body for each step along the depth, counted from the two addresses."""
     unroll = min(4, max(1, _PRODUCTS_PER_TRIP // _products(tile)))
@@ -119,10 +119,10 @@ def depth_steps(
         unroll = tiling.steps
     trips, rest = divmod(tiling.steps, unroll)
     with tile.asm.repeat(trips, "depth", align=True):
-        if next_panel:
-            next_panel.fetch(
-                -(-unroll * tiling.step_bytes // CACHE_LINE // _TILES_PER_PREFETCHED_PANEL)
-            )
+        if isinstance(ahead, NextPanel):
+            ahead.fetch(-(-unroll * tiling.step_bytes // CACHE_LINE // _TILES_PER_PREFETCHED_PANEL))
+        elif ahead:  # few output channels do little work for each byte of input
+            ahead.fetch(1)
         yield from range(unroll)
         inputs += unroll * input_step
         weights += unroll * tiling.step_bytes

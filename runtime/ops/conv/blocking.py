@@ -73,8 +73,9 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -
     tiling, spreads = pipeline.tiling, pipeline.tiling.path is Path.SPREAD
     size = ENTRY_BYTES + _position_bytes(pipeline, dimensions)
     cost = math.prod(d.taps for d in dimensions) * tiling.depth * tiling.section
-    # Neighbouring spread blocks repeat each other's products, so they are larger.
-    fitting = min(cache_bytes() * (1 + spreads) // size, _LARGEST_BLOCK_COST // cost)
+    # Spread blocks repeat their neighbours' products, and planar ones read each plane in one run.
+    is_larger = spreads or tiling.path is Path.PLANAR
+    fitting = min(cache_bytes() * (1 + is_larger) // size, _LARGEST_BLOCK_COST // cost)
     fewest = max(1, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
     positions = max(fitting, fewest)
     side, axes = int(positions ** (1 / len(dimensions))), [AxisRule(Dimension())]
