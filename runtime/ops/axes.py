@@ -103,10 +103,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int], size: int) -> list
     return strides
 
 
-def empty_in_order(steps: Steps, shape: Shape, order: Sequence[int], dtype: np.dtype[Any]) -> View:
+def empty_in_order(
+    steps: Steps, shape: Shape, order: Sequence[int], dtype: np.dtype[Any], *, aligned: bool = False
+) -> View:
     """A new array whose axes lie in this order in memory, innermost first."""
     stored = list(reversed(order))
-    array = steps.empty(tuple([shape[index] for index in stored]), dtype)
+    empty = steps.aligned_empty if aligned else steps.empty
+    array = empty(tuple([shape[index] for index in stored]), dtype)
     if stored == sorted(stored):
         return array
     back = tuple(map(stored.index, sorted(stored)))

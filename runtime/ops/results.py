@@ -1,5 +1,6 @@
 """Storing a graph's tensors as a call's results: new arrays, NumPy scalars, or the caller's own."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops.axes import empty_in_order, may_overlap_itself, overlap
 from jitgen.runtime.ops.fusion.tensors import Graph, Tensor
+
+_ALIGNED_BYTES = 2**19  # from here, stores that split cache lines cost more than aligning does
 
 
 class Result(NamedTuple):
@@ -45,7 +48,8 @@ def store_results(
                 targets[n] = View(steps.table([0]), (), (), dtype)
             else:
                 order = order or graph.memory_order(tensors)
-                targets[n] = empty_in_order(steps, shape, order, dtype)
+                aligned = math.prod(shape) * dtype.itemsize >= _ALIGNED_BYTES
+                targets[n] = empty_in_order(steps, shape, order, dtype, aligned=aligned)
         graph.store(tensors, [targets[n] for n in group])
     return [_finished(steps, result, targets[n]) for n, result in enumerate(results)]
 
