@@ -15,6 +15,7 @@ from jitgen.kernels.loops.nest.config import (
     axes_of,
     element,
     instructions,
+    loops_of,
     reducer_of,
     reduction,
 )
@@ -145,8 +146,12 @@ def run(steps: Steps, nest: Nest) -> None:
 
 def _shared_loop(nest: Nest, cost: int) -> Loop | None:
     """The outermost loop that makes enough tasks, or else the one that makes the most."""
-    target = nest.config.stores[0][0]
-    loops = [loop for loop in nest.config.loops if loop.axis in axes_of(target)]
+    config = nest.config
+    nodes = ordered(value for _, value in config.stores)
+    # A task would shorten any reduction's loop along the same axis too.
+    whole = {loop.axis for node in nodes if node.op == REDUCE for loop in loops_of(node)}
+    free = set(axes_of(config.stores[0][0])) - whole
+    loops = [loop for loop in config.loops if loop.axis in free]
     if not loops or cost < 2 * tuning.THREAD_COST:
         return None
     enough = 2 * tuning.TASKS_PER_THREAD * threads.usable() + cost // tuning.THREAD_COST // 256

@@ -99,6 +99,8 @@ class Schedule:
                 self._store_ahead(misplaced)
             elif long := self._long_reductions(values):
                 self._cut(long)
+            elif totals := self._shared_by_all(stores.axes, values):
+                self._store_ahead({total: [] for total in totals})
             elif totals := self._costly_to_finish(stores.axes, values):
                 self._store_ahead({total: list(stores.axes) for total in totals})
             else:
@@ -147,6 +149,13 @@ class Schedule:
         targets = [self.temporary(axes, node) for node in nodes]
         self.store(Stores(axes, targets, nodes))
         self._replaced.update(zip(nodes, targets))
+
+    def _shared_by_all(self, axes: Sequence[int], values: Sequence[Node]) -> list[Node]:
+        """The totals that every task of a large nest would compute again."""
+        space = self._space
+        if not axes or space.work(values, axes) < _LARGE:
+            return []
+        return [node for node in ordered(values) if _is_total(node) and not space.dependence[node]]
 
     def _costly_to_finish(self, axes: Sequence[int], values: Sequence[Node]) -> list[Node]:
         """The totals of many rows, if what follows is better done a vector of rows at a time."""

@@ -3,7 +3,9 @@
 So they must be the same to the bit, but for a last step that is marked as rounding.
 """
 
+import math
 import operator
+from itertools import zip_longest
 
 import ml_dtypes
 import numpy as np
@@ -73,6 +75,9 @@ def random_step(rng, values):
         len(values) - 1 - rng.integers(min(2, len(values))),
         *rng.integers(len(values), size=2),
     )
+    lengths = zip_longest(*(values[n].shape[::-1] for n in (a, b, c)), fillvalue=1)
+    if math.prod(map(max, lengths)) > 2**24:  # broadcast together, they would fill the memory
+        b = c = a
     x, kind = values[a], pick(KINDS)
     if kind == "unary":
         ufunc = pick(UNARY)

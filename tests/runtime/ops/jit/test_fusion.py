@@ -140,3 +140,17 @@ def test_dividing_by_a_norm_rounds_as_a_division_does(dtype):
         result, expected = jitgen.jit(function)(x, y), function(x, y)
     assert_array_equal(result, expected)
     assert_array_equal(*(np.signbit(each[each == 0]) for each in (result, expected)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 60_000), 1), ((100_000,), 0), ((300, 300), None), ((5, 7, 9000), 2)]
+)
+def test_threads_do_not_share_out_an_axis_that_is_reduced(shape, axis):
+    x, before = uniform(*shape), jitgen.get_num_threads()
+    jitgen.set_num_threads(3)
+    try:
+        result = jitgen.softmax(x, axis)
+    finally:
+        jitgen.set_num_threads(before)
+    powers = np.exp(x.astype("f8"))
+    assert_allclose(result, powers / powers.sum(axis, keepdims=True), 1e-6)
