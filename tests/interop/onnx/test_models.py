@@ -1,36 +1,52 @@
 """Pretrained models give ONNX Runtime's answers."""
 
 import json
+import math
 import wave
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from examples import models, speak
-from jitgen.interop.onnx import InferenceSession
+from jitgen.interop.onnx import InferenceSession, gains
 from tests.interop.onnx.models import options, traced_run
 
 
-def test_silero_vad_streams_with_carried_state():
-    path = models.silero_vad()
-    ours, theirs = InferenceSession(path, options()), onnxruntime.InferenceSession(path, options())
-    assert {"/recurrent/LSTM", "/stft/Conv"} <= set(ours.jitgen_nodes)
+def silero_stream(session, dtype=np.float32):
+    """Each output for a voice-like signal, in chunks that carry the state."""
     time = np.arange(100 * 576) / 16_000
     pitch = 2 * np.pi * (120 * time + 3 * np.sin(7 * time))
     voice = sum(np.sin(k * pitch) / k for k in range(1, 20)) * np.sin(9 * time).clip(0) / 5
-    chunks = np.split(voice.astype(np.float32).reshape(-1, 576), [*range(1, 20), 28, 36, 44])
+    h = c = np.zeros((1, 1, 128), dtype)
+    for chunk in np.split(voice.astype(np.float32).reshape(-1, 576), [*range(1, 20), 28, 36, 44]):
+        speech, h, c = session.run(None, {"input": chunk.astype(dtype), "h": h, "c": c})
+        yield from (speech, h, c)
 
-    def stream(session):
-        h = c = np.zeros((1, 1, 128), np.float32)
-        for chunk in chunks:
-            speech, h, c = session.run(None, {"input": chunk, "h": h, "c": c})
-            yield speech, h, c
 
-    for found, expected in zip(stream(ours), stream(theirs), strict=True):
-        for one, other in zip(found, expected, strict=True):
-            largest = np.abs(other).max(initial=1)  # the cell state passes 10
-            np.testing.assert_allclose(one, other, rtol=0, atol=1e-4 * largest, strict=True)
+def test_silero_vad_streams_with_carried_state(monkeypatch):
+    monkeypatch.setattr(gains, "_HAND_OVER", math.inf)  # so both LSTMs get the same features
+    path = models.silero_vad()
+    ours, theirs = InferenceSession(path, options()), onnxruntime.InferenceSession(path, options())
+    assert ours.jitgen_nodes == ["/recurrent/LSTM"]
+    for found, expected in zip(silero_stream(ours), silero_stream(theirs), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4, strict=True)
+
+
+def test_all_of_silero_vad_against_float64():
+    session, model = InferenceSession(path := models.silero_vad(), options()), onnx.load(path)
+    assert {"/recurrent/LSTM", "/stft/Conv"} <= set(session.jitgen_nodes)
+    constants = [attribute.t for node in model.graph.node for attribute in node.attribute]
+    for tensor in (*model.graph.initializer, *constants):
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            wide = numpy_helper.to_array(tensor).astype(np.float64)
+            tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+    exact = silero_stream(ReferenceEvaluator(model), np.float64)
+    for found, expected in zip(silero_stream(session), exact, strict=True):
+        np.testing.assert_allclose(found, expected, 0, 1e-4 * np.abs(expected).max(initial=1))
 
 
 def test_piper_speaks():
