@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
-from jitgen.dtypes import BOOL, F16, F32, F64, U8, DType
+from jitgen.dtypes import BOOL, F32, F64, U8, DType
 from jitgen.expr.graph import Node, ordered
 from jitgen.simd import casts, conversion
 from jitgen.simd.vectors import Mask, Vec, Vectors
@@ -58,8 +58,8 @@ def convert(v: Vectors, value: Elements, dtype: DType) -> Elements:
         return as_numbers(value, lanes)
     if dtype == BOOL:
         return value != 0
-    if dtype == F16 and value.v.dtype == F64:  # rounded once; ml_dtypes goes by way of float32
-        return conversion.widen(lanes, conversion.narrow(value, F16), F16)
+    if dtype.is_half and value.v.dtype == F64:  # rounded once
+        return conversion.widen(lanes, conversion.narrow(value, dtype), dtype)
     return rounded(casts.cast(value, lanes), dtype)
 
 

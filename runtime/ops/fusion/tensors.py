@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgen.dtypes import BOOL, S64, DType, dtype_named
+from jitgen.dtypes import BF16, BOOL, F64, S64, DType, dtype_named
 from jitgen.expr.graph import VARIABLE, Node, constant, ordered, substitute, variable, variables
 from jitgen.kernels.loops.nest.config import Role
 from jitgen.kernels.loops.reduce.reducer import Reducer
@@ -43,7 +43,9 @@ class Tensor(NamedTuple):
         return self.node.dtype
 
     def astype(self, dtype: DType) -> "Tensor":
-        return Tensor(self.node.astype(dtype), self.shape)
+        # A wide integer would be rounded twice on its way through float32.
+        is_wide = dtype == BF16 and self.dtype.kind in "iu" and self.dtype.size >= 4
+        return Tensor((self.node.astype(F64) if is_wide else self.node).astype(dtype), self.shape)
 
 
 class Position(NamedTuple):

@@ -13,7 +13,8 @@ import numpy as np
 DTYPES = [*map(np.dtype, [*"?bhiqBHIQefffdd", ml_dtypes.bfloat16])]
 LENGTHS = [1, 2, 3, 4, 5, 8, 13, 17, 32, 37, 70]
 
-UNARY = [np.negative, np.absolute, np.square, np.sqrt, np.floor, np.rint, np.sign, np.isnan]
+UNARY = [np.negative, np.absolute, np.square, np.sqrt, np.floor, np.rint, np.isnan]
+UNARY += [lambda x: np.sign(x) + False]  # bfloat16's keeps the sign of a zero
 UNARY += [np.isfinite, np.invert, np.logical_not]
 BINARY = ["add", "sub", "mul"] * 2 + ["truediv", "floordiv", "mod", "and_", "or_", "xor"]
 BINARY += ["lshift", "rshift", "lt", "le", "gt", "ge", "eq", "ne"]
@@ -134,7 +135,8 @@ def rounding_step(rng, last):
         ufunc = getattr(np, ROUNDING[rng.integers(len(ROUNDING))])
         return lambda v: ufunc(v[-1])
     function, axis = getattr(np, rng.choice(STATISTICS)), random_axes(rng, last.ndim)
-    return lambda v: function(abs(tame(v[-1]) % 9), axis)
+    dtype = np.float64 if last.size > 2000 else None  # NumPy's float32 sums of columns drift
+    return lambda v: function(abs(tame(v[-1]) % 9), axis, dtype)
 
 
 def random_program(seed, most_elements, length=6):

@@ -222,3 +222,10 @@ def test_a_huge_expression_is_refused(step):
 
     with pytest.raises(ValueError, match=r"more than \d+ .*split it"):
         jitgen.jit(function)(np.ones(5000))
+
+
+@pytest.mark.parametrize("dtype", ["u4", "i8", "f8"])
+def test_a_conversion_to_bfloat16_rounds_once(dtype):
+    beside_ties = np.array([2**31 + 2**23 + 1, 2**31 + 3 * 2**23 - 1], dtype)
+    result = jitgen.jit(lambda x: x.astype("bfloat16"))(beside_ties)
+    assert result.astype("f8").tolist() == [129 * 2**24] * 2
