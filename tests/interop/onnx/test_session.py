@@ -294,6 +294,7 @@ def test_a_dropped_session_frees_its_nodes(lstm):
     assert not set(handlers_by_key) - others
 
 
+@pytest.mark.linux
 def test_fork_and_exit_with_a_live_session():
     source = """
         import os

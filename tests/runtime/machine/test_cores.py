@@ -7,6 +7,8 @@ import pytest
 from jitgen.runtime.machine.cores import available_cores
 from tests.processes import run_python
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.fixture
 def cores_with(tmp_path, monkeypatch):

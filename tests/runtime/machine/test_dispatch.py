@@ -48,6 +48,7 @@ def pretend(monkeypatch, undecided):
             (1, 0): (0, 0, basic, 0xBFEBFBFF),
             (7, 0): (int(more != 0), extended_b, extended_c, 0),
             (7, 1): (more or 2**32 - 1, 0, 0, 0),  # a leaf that is not there holds rubbish
+            (0x80000001, 0): (0, 0, 0, 0),
         }
 
         def control_register(*_):
@@ -88,7 +89,7 @@ def test_levels_need_the_cpu_and_the_operating_system(pretend, model, options, l
 
 def test_the_stub_agrees_with_py_cpuinfo():
     flags = {flag.replace("_", "") for flag in cpuinfo.get_cpu_info()["flags"]}
-    flags |= {"sse3"} if "pni" in flags else set()
+    flags |= {name for name, alias in (("sse3", "pni"), ("lzcnt", "abm")) if alias in flags}
     assert cpu.features() == {name for name in cpu._FEATURES if name.replace("_", "") in flags}
 
 

@@ -41,7 +41,7 @@ def test_verbose_logs_each_generation_and_call(switch_on, capfd):
         for length in 3, 10**6:
             double(np.ones(length, np.float32))
     output, log = capfd.readouterr()
-    generation = r"jitgen: generate double sse41 [\d.]+ ms \d+ bytes .*lanes=f32.*\n"
+    generation = r"jitgen: generate double sse41 [\d.]+ ms \d+ bytes .*stored=f32.*\n"
     assert not output and re.fullmatch(
         generation + r"jitgen: call double sse41 [\d.]+ us float32\[\d+]\n" * 2, log
     )

@@ -58,6 +58,7 @@ def test_a_result_keeps_the_order_of_its_source():
     assert jitgen.sum(a, 1).strides == np.sum(a, 1).strides
 
 
+@pytest.mark.linux
 def test_more_than_two_billion_elements():
     length = 2**31 + 77
     a = np.frombuffer(mmap.mmap(-1, length, mmap.MAP_PRIVATE), np.uint8)  # untouched, so free
@@ -170,7 +171,9 @@ def read_only(array):
         ("sum", np.ma.masked_less(MATRIX, 3), {}, TypeError, "a is a masked array"),
         ("sum", MATRIX, {"where": 0.5}, TypeError, "where"),
         ("sum", MATRIX * 1j, {}, TypeError, "a's dtype.*complex"),
-        ("sum", np.ones(2, np.longdouble), {}, TypeError, "a's dtype"),
+        pytest.param(
+            "sum", np.ones(2, np.longdouble), {}, TypeError, "a's dtype", marks=pytest.mark.linux
+        ),
         ("max", ["a"], {}, TypeError, "a's dtype"),
         ("sum", [None], {}, TypeError, "a's dtype.*object"),
         ("sum", MATRIX, {"axis": 2}, np.exceptions.AxisError, "axis 2"),
