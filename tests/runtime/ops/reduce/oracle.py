@@ -80,6 +80,8 @@ def assert_reduces(name, a, axis, **options):
             a.size // (got.size or 1) if name == "prod" else 4 / min(options.get("ord", 1), 1)
         )
         working = epsilon(np.float64 if dtype.itemsize == 8 else np.float32)
+        if np.dtype(np.longdouble).itemsize == 8:  # on Windows, the oracle rounds as float64 does
+            scale = scale * (1 + a.size // (got.size or 1) * epsilon(np.float64) / working)
         allowed = scale * roundings * working + abs(expected) * epsilon(dtype)
         allowed += float(ml_dtypes.finfo(dtype).smallest_subnormal)
         got = np.asarray(got, np.float64)

@@ -36,7 +36,7 @@ def error_ratios(terms, dtype, lowest, outputs):
     return {name: float(np.linalg.norm(got - exact) / pairwise) for name, got in sums.items()}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.linux)])
 @pytest.mark.parametrize("terms", [7, 16, 64, 128, 1_000, 2_048, 20_000])
 @pytest.mark.parametrize("name", NATIVE_WIDTHS)
 def test_error_is_within_twice_that_of_pairwise_summation(name, terms, dtype):
@@ -108,6 +108,7 @@ def test_only_the_result_can_leave_the_range(isa, dtype, huge, tolerance):
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (40, 5_000), (600_000, 3)], ids=str)
+@pytest.mark.linux
 def test_one_overflow_leaves_other_results_right(shape):
     a = np.random.default_rng(0).uniform(1, 2, shape)
     a[:, 0] *= 8e307

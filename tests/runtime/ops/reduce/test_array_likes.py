@@ -81,7 +81,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(n, marks=[pytest.mark.linux] * (n == "tensor")) for n in CASES]
+)
 def test_an_array_like_gives_its_elements_result_unless_numpy_gives_another(case):
     a, refusing = CASES[case]
     for name in NAMES:

@@ -70,6 +70,7 @@ def test_half_types_are_reduced_in_float32():
         assert (jitgen.std(x).dtype, jitgen.std(x)) == (dtype, 256)
 
 
+@pytest.mark.linux
 def test_any_and_all_stop_early():
     """They would fault on the second half."""
     x = np.ones(2**22 + PAGE, bool)
