@@ -135,8 +135,9 @@ def rounding_step(rng, last):
         ufunc = getattr(np, ROUNDING[rng.integers(len(ROUNDING))])
         return lambda v: ufunc(v[-1])
     function, axis = getattr(np, rng.choice(STATISTICS)), random_axes(rng, last.ndim)
-    dtype = np.float64 if last.size > 2000 else None  # NumPy's float32 sums of columns drift
-    return lambda v: function(abs(tame(v[-1]) % 9), axis, dtype)
+    if last.size > 2000:  # NumPy's float32 sums of long columns drift
+        return lambda v: function(abs(tame(v[-1]) % 9).astype(np.float64), axis)
+    return lambda v: function(abs(tame(v[-1]) % 9), axis)
 
 
 def random_program(seed, most_elements, length=6):
