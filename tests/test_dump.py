@@ -128,7 +128,7 @@ def test_a_listing_names_arguments_and_shows_the_source_and_each_loops_work(dump
     assert re.search(r"\[r\w+\+8] +; address_0\n", listing) and "[rip+f32_3]" in listing
     assert instructions_after(listing, "square = x * x") == {"vmulps"}
     heading, body = re.search(
-        r"; loop \(vectors\): (.*)\n(?s:(.*?  jl vectors\n))", listing
+        r"; loop \(axis 0 vectors\): (.*)\n(?s:(.*?  jl axis_0_vectors\n))", listing
     ).groups()
     count = len(re.findall(r"^  \w{4}  ", body, re.MULTILINE))
     assert heading == f"{count} instructions, 0 multiply-adds, 3 loads, 1 store, 0 spills"
@@ -142,9 +142,7 @@ def test_spills_are_marked_and_counted():
     def crowded(v, x):
         return sum([x + n for n in range(20)][::-1])
 
-    loop = re.search(r"; loop \(vectors\): .*?  jl vectors\n", crowded.listing("avx2"), re.DOTALL)[
-        0
-    ]
+    loop = re.search(r"; loop \(.*?  jl \w+\n", crowded.listing("avx2"), re.DOTALL)[0]
     marked = re.findall(r"\[rsp\S*(?:, ymm\d+)? +; (?:spill|reload)\n", loop)
     assert marked and f" {len(marked)} spills" in loop
     assert " 0 spills" in crowded.listing("avx512")
@@ -154,7 +152,8 @@ def test_spills_are_marked_and_counted():
 def test_llvm_mca_reads_each_inner_loop(dump):
     source = dump("mine.py:smooth --args 9x100 --isa avx2 avx512 --format gas")
     report = subprocess.check_output(["llvm-mca", "-mcpu=skylake-avx512"], input=source).decode()
-    assert re.findall(r"Code Region - (\S+)", report) == ["vectors", "_1vectors"]
+    regions = re.findall(r"Code Region - (\S+)", report)
+    assert regions == ["axis_0", "axis_0_vectors", "_1axis_0", "_1axis_0_vectors"]
     subprocess.run(["as", "--64", "--fatal-warnings", "-o", "k.o"], input=source, check=True)
 
 

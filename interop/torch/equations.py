@@ -33,6 +33,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": functional.leaky_relu,
     "rint": torch.round,
     "subtract": operator.sub,
+    "view": lambda x: torch.ones_like(x).copysign(x),  # `signbit` wants only the sign of the bits
 }
 
 

@@ -189,7 +189,7 @@ OF_TWO = "arctan2", "copysign", "fmod", "hypot", "power"
 FUNCTIONS = [
     lambda v, a, name=name: getattr(generator, name)(*[a] * (1 + (name in OF_TWO)))
     for name in generator.__all__
-    if name.islower() and name != "spans"
+    if name.islower() and name not in ("accumulate", "spans")
 ]
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from jitgen.interop import torch as jt
+from jitgen.interop.torch import operators
 from tests.interop.torch.oracle import assert_close, assert_same_passes, pair
 from tests.processes import run_python
 
@@ -29,7 +30,7 @@ def leaf(*shape):
 
 def test_opcheck_of_the_recurrent_operators():
     layer = jt.LSTM(INPUTS, UNITS)
-    parameters, stack = list(layer.parameters()), layer._stack()
+    parameters, stack = list(layer.parameters()), operators._options(layer._stack())
     states = [leaf(1, 3, UNITS), leaf(1, 3, UNITS)]
     arguments = leaf(4, 3, INPUTS), states, parameters, None, None, True, *stack
     torch.library.opcheck(torch.ops.jitgen.rnn, arguments)
@@ -43,7 +44,8 @@ def test_opcheck_of_the_recurrent_operators():
 def test_opcheck_of_packed_attention():
     layer = jt.AUGRU(INPUTS, UNITS)
     tensors = leaf(6, INPUTS), [], list(layer.parameters()), leaf(6), torch.tensor([3, 2, 1])
-    torch.library.opcheck(torch.ops.jitgen.rnn, (*tensors, True, *layer._stack()))
+    stack = operators._options(layer._stack())
+    torch.library.opcheck(torch.ops.jitgen.rnn, (*tensors, True, *stack))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
