@@ -141,14 +141,23 @@ def with_inputs(kind, width):
 
 
 @pytest.mark.parametrize("take", ["auto", "all"])
-@pytest.mark.parametrize(("kind", "width"), [("RNN", 70_000), ("LSTM", 0)])
-def test_a_size_past_jitgens_limits_is_declined(kind, width, take):
-    node, feeds, weights = with_inputs(kind, width)
+def test_a_size_past_jitgens_limits_is_declined(take):
+    node, feeds, weights = with_inputs("RNN", 70_000)
     model = model_of([node], feeds, weights)
     session = session_of(model, take)
     assert session.jitgen_nodes == []
-    assert re.match(f"unsupported: input_size .* got {width}$", session.declined_nodes["node"])
+    assert re.match("unsupported: input_size .* got 70000$", session.declined_nodes["node"])
     assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), tolerance=0)
+
+
+@pytest.mark.parametrize("take", ["auto", "all"])
+def test_a_layer_without_inputs_is_declined(take):
+    node, feeds, weights = with_inputs("LSTM", 0)
+    session = session_of(model_of([node], feeds, weights), take)
+    assert session.jitgen_nodes == []
+    assert re.match("unsupported: input_size .* got 0$", session.declined_nodes["node"])
+    # ONNX Runtime leaves the empty product unwritten, so its values change from run to run.
+    assert [y.shape for y in session.run(None, feeds)] == [(2, 1, 1, 2), (1, 1, 2), (1, 1, 2)]
 
 
 def test_a_size_that_only_the_run_shows_goes_back_to_onnxruntime():
