@@ -63,7 +63,13 @@ def guard_allocations(monkeypatch, side):
     # Generated code would allocate by itself.
     monkeypatch.setattr(launch.Misses, "worth_tracing", lambda *_: False)
     cache.forget_plans()
-    monkeypatch.setattr(arrays, "empty", lambda shape, dtype: guarded_empty(shape, dtype, side))
+
+    def empty(shape, dtype, order="C"):
+        if order == "F":
+            return guarded_empty(shape[::-1], dtype, side).T
+        return guarded_empty(shape, dtype, side)
+
+    monkeypatch.setattr(arrays, "empty", empty)
     monkeypatch.setattr(
         arrays, "aligned_empty", lambda shape, dtype: guarded_empty(shape, dtype, side, 64)
     )

@@ -20,7 +20,7 @@ _KEPT_SCRATCH_BYTES = 2**26  # by each thread
 _KEPT_BUFFERS = 6
 _SMALL_SCRATCH_BYTES = 2**20
 
-empty: Callable[[Any, DTypeLike], Array] = np.empty
+empty: Callable[..., Array] = np.empty
 
 
 def understood_dtype(value: Any) -> np.dtype[Any]:

@@ -123,11 +123,11 @@ class Builder:
         callee = self.pointer(function)
         return self._own(self.api("PyObject_Vectorcall", callee, table, len(arguments), 0))
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str) -> int:
         script, allocate = self._script, _numpy_function(_PYARRAY_EMPTY)
         lengths = script.table(shape)
         self.api("Py_IncRef", descriptor := self.pointer(dtype))  # the array takes it
-        return self._own(script.call(allocate, len(shape), lengths, descriptor, 0))
+        return self._own(script.call(allocate, len(shape), lengths, descriptor, int(order == "F")))
 
     def scalar(self, address: int, dtype: np.dtype[Any]) -> int:
         make = _numpy_function(_PYARRAY_SCALAR)

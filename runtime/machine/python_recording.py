@@ -126,10 +126,9 @@ class PythonRecording(Recording):
         self._result = result
         return super()._finish(result)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Held:
-        return self._note(
-            self._before, super()._allocate(shape, dtype), Builder.empty, shape, dtype
-        )
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str = "C") -> Held:
+        array = super()._allocate(shape, dtype, order)
+        return self._note(self._before, array, Builder.empty, shape, dtype, order)
 
     def _data(self, array: Held) -> int:
         return self._reader.data(array)

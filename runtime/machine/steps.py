@@ -120,6 +120,11 @@ class Steps:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
         return self.dense(self._allocate(shape, dtype), shape, dtype)
 
+    def fortran_empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
+        array = self._allocate(shape, dtype, "F")
+        strides = c_strides(shape[::-1], dtype.itemsize)[::-1]
+        return View(self._data(array), shape, strides, dtype, array)
+
     def aligned_empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
         """Like `empty`, but a large array starts on a cache line."""
         if math.prod(shape) * dtype.itemsize <= _UNALIGNED_BYTES:
@@ -189,8 +194,8 @@ class Steps:
     def _finish(self, result: Any) -> Any:
         return unwrapped(result)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Held:
-        return Steps.before(self, arrays.empty, shape, dtype)
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str = "C") -> Held:
+        return Steps.before(self, arrays.empty, shape, dtype, order)
 
     def _data(self, array: Held) -> int:
         return arrays.address(array.value)

@@ -107,6 +107,8 @@ def empty_in_order(
     steps: Steps, shape: Shape, order: Sequence[int], dtype: np.dtype[Any], *, aligned: bool = False
 ) -> View:
     """A new array whose axes lie in this order in memory, innermost first."""
+    if len(order) > 1 and list(order) == sorted(order) and not aligned:
+        return steps.fortran_empty(shape, dtype)
     stored = list(reversed(order))
     empty = steps.aligned_empty if aligned else steps.empty
     array = empty(tuple([shape[index] for index in stored]), dtype)

@@ -201,3 +201,13 @@ def test_a_result_keeps_its_inputs_order_in_memory():
         found, expected = add(a, b), a + b
         np.testing.assert_array_equal(found, expected)
         assert found.strides == expected.strides
+
+
+def test_a_small_result_in_fortran_order_is_no_view():
+    double = jitgen.elementwise(lambda v, x: x * 2)
+    for rows in 3, 3, 3, 5:  # planned, traced and replayed
+        x = np.arange(rows * 28, dtype=np.float32).reshape(7, 4, rows).T
+        result = double(x)
+        assert result.strides == x.strides
+        assert result.base is None
+        np.testing.assert_array_equal(result, x * 2)
