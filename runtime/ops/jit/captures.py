@@ -3,18 +3,21 @@
 That is its arguments, and its globals, closure and defaults, and those of the functions that it
 calls. A tuple is a function and the parts from which that makes the value again, with stand-ins
 for the arrays and numbers. Of any other object, only the attributes that the code names are taken.
+
+Finding out how to flatten a value is slow, so it gives a *flattener*, which later calls try first.
+That leaves alone any part that has changed its type, and the launch then finds no trace that fits.
 """
 
 import builtins
-import dis
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from enum import Enum
+from itertools import chain, repeat
 from types import (
     BuiltinFunctionType,
     CellType,
-    CodeType,
     EllipsisType,
     FunctionType,
     MethodType,
@@ -28,20 +31,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jitgen.runtime.machine.arrays import is_masked
+from jitgen.runtime.ops.checks import real_array
+from jitgen.runtime.ops.jit.uses import Uses, names_used, parameter_uses
 
-# The attributes that code reads of a value, each with its own. None says that the value is used in
-# some other way.
-Uses = dict[str, "Uses"] | None
+Flattener = Callable[[Any], Any]
 
-LEAVES = frozenset({np.ndarray, float, int, bool, NoneType})
+_LEAVES = frozenset({np.ndarray, float, int, bool, NoneType})
 
 # What these hold does not change, and depends on nothing but its arguments.
 _LIBRARIES = {"jitgen", "ml_dtypes", "numpy", "scipy"}
 _LIBRARIES |= {"_functools", "_operator", "builtins", "functools", "itertools", "math", "operator"}
 _IMMUTABLE = np.dtype, np.ufunc, Enum, EllipsisType, bytes, complex, frozenset, range
 _READING_METHODS = frozenset({"get", "items", "keys", "values"})
+_DEFAULTS = "__defaults__", "__kwdefaults__"
 _MOST_DEPTH = 32
-_MISSING = object()
+_MISSING, _ITSELF = object(), object()
 
 
 class _Read(NamedTuple):
@@ -64,68 +68,139 @@ class Wrapper:
 
 
 class Capture:
-    """`opaque` is set to the first object whose changes could go unseen."""
+    """Makes flatteners. `opaque` is set to the first object whose changes could go unseen."""
 
     def __init__(self) -> None:
         self.opaque: object = None
-        self._inside: list[object] = []
+        self._inside: list[tuple[object, Uses]] = []
 
-    def flattened(self, value: Any, uses: Uses = None) -> Any:
+    def of_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]:
+        """From `out` and the arguments to what `planner.plan` takes."""
+        captured = self.flattener(function)
+        by_place, by_name = (
+            [self._of_argument(function, *each) for each in given]
+            for given in (enumerate(args), kwargs.items())
+        )
+        positional = _in_parts(tuple, tuple, by_place, 0) if any(by_place) else tuple
+        named = _in_parts(dict, _names_then_values, by_name, len(kwargs))
+
+        def flatten(out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+            flat = captured(function) if captured else function
+            return out, flat, named(kwargs) if kwargs else None, positional(args)
+
+        return flatten
+
+    def flattener(self, value: Any, uses: Uses = None) -> Flattener | None:
+        """None for a value that is flat already."""
         kind = type(value)
-        if kind in LEAVES:
-            return value
+        if kind in _LEAVES or _is_constant(value, uses):
+            return None
         if kind is str:
-            return sys.intern(value)
+            return _in_parts(str, sys.intern)
         if isinstance(value, np.generic):
-            return value.item() if kind in (np.bool, np.str_) else (Typed, kind, value.item())
+            is_plain = kind in (np.bool, np.str_)
+            return _in_parts(kind, kind.item if is_plain else lambda x: (Typed, kind, x.item()))
         if isinstance(value, np.ndarray) and not (is_masked(value) or kind is np.matrix):
-            return np.asarray(value)
-        if _is_constant(value, uses) or any(value is outer for outer in self._inside):
-            return value
-        self._inside.append(value)
-        parts = self._parts(value, uses) if len(self._inside) < _MOST_DEPTH else None
-        self._inside.pop()
-        if parts is None and self.opaque is None:
+            return _in_parts(kind, np.asarray)
+        is_cycle = any(value is outer and uses is used for outer, used in self._inside)
+        flattener = None
+        if not is_cycle and len(self._inside) < _MOST_DEPTH:
+            self._inside.append((value, uses))
+            flattener = self._of_container(value, uses)
+            self._inside.pop()
+        if flattener is None and self.opaque is None:
             self.opaque = value
-        return (_Opaque(value),) if parts is None else parts
+        return flattener or (lambda x: (_Opaque(x),))
 
-    def _parts(self, value: Any, uses: Uses) -> Any:
-        kind, each = type(value), self.flattened
+    def _of_argument(self, function: Any, parameter: int | str, value: Any) -> Flattener | None:
+        if type(value) in _LEAVES:
+            return None
+        if hasattr(value, "__array__") and not isinstance(value, np.generic | type):
+            return _in_parts(type(value), functools.partial(real_array, f"argument {parameter}"))
+        return self.flattener(value, parameter_uses(function, parameter))
+
+    def _of_container(self, value: Any, uses: Uses) -> Flattener | None:
+        """None if it is opaque."""
+        kind = type(value)
+
+        def parts(split: Flattener, *used: Uses, first: int = 1) -> Flattener:
+            each = zip(split(value)[first:], chain(used, repeat(None)))
+            return _in_parts(kind, split, [self.flattener(*pair) for pair in each], first)
+
         if isinstance(value, Wrapper):
-            return each(value.__wrapped__)
+            wrapped = self.flattener(value.__wrapped__) or (lambda x: x)
+            return _in_parts(kind, lambda x: wrapped(x.__wrapped__))
         if kind is FunctionType:
-            return self._function(value)
+            if (reads := reads_of(value)) is None:
+                return None
+            if not reads:
+                return lambda x: x
+            return parts(_function_splitter(value, reads), *(x.uses for x in reads), first=2)
         if kind is MethodType:
-            owner = each(value.__self__, parameter_uses(value.__func__, 0))
-            return MethodType, each(value.__func__), owner
+            owner = parameter_uses(value.__func__, 0)
+            return parts(lambda x: (MethodType, x.__func__, x.__self__), None, owner)
         if kind is functools.partial:
-            return _partial, each(value.func), each(value.args), each(value.keywords)
+            return parts(lambda x: (_partial, x.func, x.args, x.keywords))
         if kind is slice:
-            return slice, each(value.start), each(value.stop), each(value.step)
+            return parts(lambda x: (slice, x.start, x.stop, x.step))
         if kind is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
-            return _tuple if kind is tuple else kind, *map(each, value)
+            return parts(lambda x: (_tuple if kind is tuple else kind, *x))
         if kind is list and not uses:
-            return _list, *map(each, value)
+            return parts(lambda x: (_list, *x))
         if kind is dict and (not uses or uses.keys() <= _READING_METHODS):
-            return _dict, *map(each, value), *map(each, value.values())
+            return parts(lambda x: (as_dict, *x, *x.values()))
         if uses is None or kind in (list, dict):
             return None
-        found = {
-            name: got for name in uses if (got := getattr(value, name, _MISSING)) is not _MISSING
-        }
-        return _namespace, *found, *(each(got, uses[name]) for name, got in found.items())
+        names, missing = tuple(uses), repeat(_MISSING)
+        return parts(
+            lambda x: (_namespace, *names, *map(getattr, repeat(x), names, missing)),
+            *uses.values(),
+            first=1 + len(names),
+        )
 
-    def _function(self, function: FunctionType) -> Any:
-        if (reads := reads_of(function)) is None:
-            return None
-        values = []
-        for name, cell, uses in reads:
-            if name in ("__defaults__", "__kwdefaults__"):
-                value = getattr(function, name)
-            else:
-                value = function.__globals__.get(name, _MISSING) if cell is None else _content(cell)
-            values.append(value if value is _MISSING else self.flattened(value, uses))
-        return (_rebuilt_function, function, *values) if values else function
+
+def _in_parts(
+    kind: type, split: Flattener, parts: Sequence[Flattener | None] = (), first: int = 0
+) -> Flattener:
+    """Split a value of this type, and flatten its parts from the `first` on."""
+    nested = [(place, part) for place, part in enumerate(parts, first) if part]
+    if not nested:
+        return lambda value: split(value) if type(value) is kind else value
+    count = first + len(parts)
+
+    def flatten(value: Any) -> Any:
+        if type(value) is not kind:
+            return value
+        flat = list(split(value))
+        for place, part in nested if len(flat) == count else ():
+            flat[place] = part(flat[place])
+        return tuple(flat)
+
+    return flatten
+
+
+def _names_then_values(kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return *map(sys.intern, kwargs), *kwargs.values()
+
+
+def _function_splitter(function: FunctionType, reads: Sequence[_Read]) -> Flattener:
+    def getter(name: str, cell: CellType | None, _: Uses) -> Callable[[], Any]:
+        if name in _DEFAULTS:
+            return functools.partial(getattr, function, name)
+        if cell is None:
+            return functools.partial(function.__globals__.get, name, _MISSING)
+        return functools.partial(_content, cell)
+
+    def unless_recursive(get: Callable[[], Any]) -> Callable[[], Any]:
+        found = get()
+        if (found.__wrapped__ if isinstance(found, Wrapper) else found) is not function:
+            return get
+        return lambda: _ITSELF if (now := get()) is found else now
+
+    getters = [unless_recursive(getter(*read)) for read in reads]
+    return lambda x: (_rebuilt_function, x, *map(operator.call, getters if x is function else ()))
 
 
 class _Opaque(NamedTuple):
@@ -155,20 +230,10 @@ def reads_of(function: FunctionType) -> tuple[_Read, ...] | None:
     return _reads[function]
 
 
-def parameter_uses(function: Any, parameter: int | str) -> Uses:
-    if type(function) is not FunctionType:
-        return None
-    code = function.__code__
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    if isinstance(parameter, int):
-        parameter = names[parameter] if parameter < code.co_argcount else ""
-    return _uses(code).get(("local", parameter), {}) if parameter in names else None
-
-
 def _find_reads(function: FunctionType) -> tuple[_Read, ...] | None:
     code = function.__code__
     cells, reads = dict(zip(code.co_freevars, function.__closure__ or ())), []
-    for (scope, name), uses in _uses(code).items():
+    for (scope, name), uses in names_used(code).items():
         if scope == "assigned global" or (scope == "assigned cell" and name in cells):
             return None
         if scope == "global":
@@ -187,46 +252,8 @@ def _find_reads(function: FunctionType) -> tuple[_Read, ...] | None:
     return tuple(reads)
 
 
-@functools.lru_cache(maxsize=1024)
-def _uses(code: CodeType) -> dict[tuple[str, str], Uses]:
-    found: dict[Any, Any] = {}
-    for path in _paths(code):
-        level = found
-        for name in path[:-1]:
-            if (level := level.setdefault(name, {})) is None:
-                break
-        else:
-            level[path[-1]] = None
-    return found
-
-
-def _paths(code: CodeType) -> Iterator[list[Any]]:
-    """Each name that the code loads or assigns to, then the attributes that it takes in turn."""
-    path: list[Any] = []
-    for instruction in dis.get_instructions(code):
-        opname, argument = instruction.opname, instruction.argval
-        if opname == "EXTENDED_ARG":
-            continue
-        if path and opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            path.append(argument)
-            continue
-        yield from [path] if path else ()
-        path = []
-        if opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            path = [("global", argument)]
-        elif opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            yield [("assigned global" if opname == "STORE_GLOBAL" else "assigned cell", argument)]
-        elif "LOAD_FAST" in opname or opname == "LOAD_DEREF":
-            *others, last = argument if isinstance(argument, tuple) else (argument,)
-            yield from ([("local", name)] for name in others)
-            path = [("local", last)]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _paths(constant)
-
-
 def _is_constant(value: Any, uses: Uses) -> bool:
-    if isinstance(value, _IMMUTABLE):
+    if isinstance(value, _IMMUTABLE) or value is _MISSING or value is _ITSELF:
         return True
     if isinstance(value, ModuleType):
         return _is_library(value.__name__) and "random" not in (uses or ())
@@ -252,12 +279,19 @@ def _content(cell: CellType) -> Any:
 def _rebuilt_function(function: FunctionType, *values: Any) -> FunctionType:
     code, names = function.__code__, dict(function.__globals__)
     cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-    for (name, cell, _), value in zip(reads_of(function) or (), values):
-        if value is not _MISSING:
-            (names if cell is None else cells)[name] = value if cell is None else CellType(value)
-    defaults = names.pop("__defaults__", function.__defaults__)
-    copy = FunctionType(code, names, function.__name__, defaults, tuple(cells.values()))
-    copy.__kwdefaults__ = names.pop("__kwdefaults__", function.__kwdefaults__)
+    reads = reads_of(function) or ()
+    found = [(read, value) for read, value in zip(reads, values) if value is not _MISSING]
+    cells.update({read.name: CellType() for read, _ in found if read.cell})
+    copy = FunctionType(code, names, function.__name__, function.__defaults__, (*cells.values(),))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    for (name, cell, _), value in found:
+        value = copy if value is _ITSELF else value
+        if cell:
+            cells[name].cell_contents = value
+        elif name in _DEFAULTS:
+            setattr(copy, name, value)
+        else:
+            names[name] = value
     return copy
 
 
@@ -280,13 +314,14 @@ def _list(*items: Any) -> list[Any]:
     return list(items)
 
 
-def _dict(*keys_then_values: Any) -> dict[Any, Any]:
+def as_dict(*keys_then_values: Any) -> dict[Any, Any]:
     count = len(keys_then_values) // 2
     return dict(zip(keys_then_values[:count], keys_then_values[count:]))
 
 
 def _namespace(*names_then_values: Any) -> SimpleNamespace:
-    return SimpleNamespace(**_dict(*names_then_values))
+    found = as_dict(*names_then_values).items()
+    return SimpleNamespace(**{name: value for name, value in found if value is not _MISSING})
 
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:

@@ -10,13 +10,11 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
 from jitgen.runtime.machine.dispatch import levels_named
 from jitgen.runtime.machine.launch import Launch, run_once
-from jitgen.runtime.ops.checks import real_array, writable
+from jitgen.runtime.ops.checks import writable
 from jitgen.runtime.ops.jit import captures, explaining, planner
-from jitgen.runtime.ops.jit.captures import LEAVES, Capture
+from jitgen.runtime.ops.jit.captures import Capture
 from jitgen.runtime.ops.jit.stand_ins import StandIn
 
 
@@ -35,24 +33,19 @@ class Jit(captures.Wrapper):
             raise TypeError(f"{name} cannot have a parameter named out; jit adds one")
         self._plan = functools.partial(planner.plan, planner.Header(name or "function", parameters))
         self._launch = Launch(self._plan)
+        self._flatten: Callable[..., tuple[Any, ...]] | None = None  # that suited the last call
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if not kwargs:  # the arguments may be as they would be flattened, which saves a look
-            result = self._launch.replay((out, self.__wrapped__, None, args))
-            if result is not None:
-                return result
-        if out is None and _holds_stand_ins((*args, *kwargs.values())):
-            return self.__wrapped__(*args, **kwargs)
-        capture = Capture()
-        arguments = self._flattened(capture, args, out, kwargs)
-        if capture.opaque is None:
-            return self._launch.run(*arguments)
-        return run_once(functools.partial(self._plan, numbers_vary=True), *arguments)
+        if flatten := self._flatten:
+            result = self._launch.replay(flatten(out, args, kwargs))
+        else:
+            result = self._launch.replay((out, self.__wrapped__, kwargs or None, args))
+        return self._inspect_and_call(out, args, kwargs) if result is None else result
 
     def explain(self, /, *args: Any, out: Any = None, **kwargs: Any) -> str:
         """The graph and the loops of each kernel that such a call runs. Nothing is computed."""
         capture = Capture()
-        arguments = self._flattened(capture, args, out, kwargs)
+        arguments = capture.of_call(self.__wrapped__, args, kwargs)(_writable(out), args, kwargs)
         return explaining.explain(self._plan, arguments, capture.opaque)
 
     def listing(
@@ -81,23 +74,18 @@ class Jit(captures.Wrapper):
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
 
-    def _flattened(
-        self, capture: Capture, args: tuple[Any, ...], out: Any, kwargs: dict[str, Any]
-    ) -> tuple[Any, ...]:
-        function = self.__wrapped__
-
-        def flattened(parameter: int | str, value: Any) -> Any:
-            if type(value) in LEAVES:
-                return value
-            if hasattr(value, "__array__") and not isinstance(value, np.generic | type):
-                return real_array(f"argument {parameter}", value)
-            return capture.flattened(value, captures.parameter_uses(function, parameter))
-
-        flat = capture.flattened(function)
-        if out is not None:
-            out = tuple(map(writable, out)) if isinstance(out, tuple) else writable(out)
-        named = tuple([(sys.intern(name), flattened(name, x)) for name, x in kwargs.items()])
-        return out, flat, named or None, tuple(map(flattened, range(len(args)), args))
+    def _inspect_and_call(self, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, capture = self.__wrapped__, Capture()
+        if out is None and _holds_stand_ins((*args, *kwargs.values())):
+            return function(*args, **kwargs)
+        flatten = capture.of_call(function, args, kwargs)
+        _, captured, named, positional = arguments = flatten(_writable(out), args, kwargs)
+        if capture.opaque is not None:
+            return run_once(functools.partial(self._plan, numbers_vary=True), *arguments)
+        self._flatten = (
+            None if captured is function and not named and positional is args else flatten
+        )
+        return self._launch.run(*arguments)
 
 
 def jit(function: Callable[..., Any], /) -> Jit:
@@ -107,6 +95,12 @@ def jit(function: Callable[..., Any], /) -> Jit:
     numbers are no part of the code. What cannot be traced raises a `TypeError`.
     """
     return Jit(function)
+
+
+def _writable(out: Any) -> Any:
+    if isinstance(out, tuple):
+        return tuple(map(writable, out))
+    return None if out is None else writable(out)
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:

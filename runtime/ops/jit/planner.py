@@ -29,7 +29,7 @@ def plan(
     steps: Steps,
     out: View | tuple[View, ...] | None,
     function: Any,
-    named: tuple[tuple[str, Any], ...] | None,
+    named: tuple[Any, ...] | None,  # the names, and then their values
     positional: tuple[Any, ...],
     *,
     numbers_vary: bool = False,
@@ -41,7 +41,8 @@ def plan(
         return captures.rebuilt(flat, partial(_stand_in, trace, label))
 
     labels = [*header.parameters, *["argument"] * len(positional)]
-    args, kwargs = map(given, labels, positional), {k: given(k, x) for k, x in named or ()}
+    keywords = captures.as_dict(*named or ()).items()
+    args, kwargs = map(given, labels, positional), {k: given(k, x) for k, x in keywords}
     traced = given("captured", function)
     with running_user_code():
         returned = traced(*args, **kwargs)

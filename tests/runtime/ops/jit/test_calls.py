@@ -104,6 +104,61 @@ def test_methods_and_objects_that_cannot_be_watched():
     assert len({noisy(X)[0, 0] for _ in CALLS}) == len(CALLS)
 
 
+def test_what_nested_methods_and_recursive_functions_read_is_never_stale():
+    class Model:
+        def shifted(self, x):
+            return x + self.shift
+
+        @jitgen.jit
+        def forward(self, x):
+            return self.shifted(x) * 2
+
+    @jitgen.jit
+    def power(x, n):
+        return power(x, n - 1) * rate if n else x
+
+    def even(x, n):
+        return odd(x, n - 1) + rate if n else x
+
+    def odd(x, n):
+        return even(x, n - 1)
+
+    model, mutual = Model(), jitgen.jit(even)
+    for rate in np.arange(6.0).tolist():
+        model.shift = rate
+        assert_array_equal(model.forward(X), (X + rate) * 2)
+        assert_array_equal(power(X, 3), X * rate**3)
+        assert_array_equal(mutual(X, 4), X + 2 * rate)
+    assert "every call" not in power.explain(X, 3) + Model.forward.explain(model, X)
+
+
+def test_calls_of_different_forms_may_take_turns():
+    @jitgen.jit
+    def function(x, a=1, b=2):
+        return x * a - helper(x) * b
+
+    def scaling(by):
+        return lambda x: x * by
+
+    helpers, x = [scaling(3.0), scaling(5.0), np.negative], X.astype("f4")
+    forms = [{}, {"a": 3}, {"b": 3}, {"b": np.float64(3)}, {"b": 3.0}, {"b": X, "a": np.int8(2)}]
+    for _ in CALLS:
+        for helper in helpers:  # noqa: B007
+            for kwargs in forms:
+                expected = function.__wrapped__(x, **kwargs)
+                assert_array_equal(function(x, **kwargs), expected, strict=True)
+
+
+def test_a_repeated_call_does_not_inspect_the_function_again(monkeypatch):
+    settings = types.SimpleNamespace(axes=(0, 1), gain=np.float32(2))
+    function = jitgen.jit(lambda x, how: getattr(scaled(x), how)(settings.axes) * settings.gain)
+    for _ in CALLS:
+        function(X, how="sum")
+    monkeypatch.setattr("jitgen.runtime.ops.jit.function.Capture", None)
+    settings.gain = np.float32(3)
+    assert function(X, how="sum") == (X * 2 + 2).sum() * 3
+
+
 class Pair(NamedTuple):
     low: np.ndarray
     high: np.ndarray
