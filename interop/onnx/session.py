@@ -14,7 +14,7 @@ import jitgen
 from jitgen.interop.onnx.model_file import ModelFile
 from jitgen.interop.onnx.selection import NodeSelection
 from jitgen.interop.onnx.staging import StagedModel, staged
-from jitgen.runtime.ops.ort import custom_op, node_launch, traces
+from jitgen.runtime.ops.ort import custom_op, memory, node_launch, traces
 
 Model = str | os.PathLike[str] | bytes
 
@@ -144,6 +144,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         except Exception as error:  # ONNX Runtime's errors have no narrower base class
             custom_op.raise_escaped()
             return f"the model does not load with jitgen's nodes: {error}"
+        memory.trim_heap()
         # The nodes live as long as the native session, which a run or an I/O binding may hold.
         weakref.finalize(self._sess, nodes.clear).atexit = False
         return None

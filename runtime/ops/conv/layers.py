@@ -30,11 +30,14 @@ class PackedParameters:
         self._read = read
         self._packed: dict[Hashable, Array] = {}
 
-    def __call__(self, steps: Steps, planner: ConvPlanner, _transformed: bool) -> int:
+    def __call__(self, steps: Steps, planner: ConvPlanner, transformed: bool) -> int:
         key = planner.config.layer, planner.pipeline.packing
         if (packed := self._packed.get(key)) is None:  # threads that race each pack the same bytes
-            packed = self._packed.setdefault(key, planner.weights.packed(self._read()))
+            packed = self._packed.setdefault(key, self._pack(planner, transformed))
         return arrays.address(steps.keep(packed))
+
+    def _pack(self, planner: ConvPlanner, _transformed: bool) -> Array:
+        return planner.weights.packed(self._read())
 
 
 class _Layer:

@@ -1,23 +1,19 @@
 """A running node's inputs and outputs, as arrays over ONNX Runtime's own memory."""
 
-import ctypes
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
-from mmap import PAGESIZE
 from typing import Any, NamedTuple
 
 from numpy import ndarray
 
 from jitgen.runtime.machine import threads
-from jitgen.runtime.machine.arrays import address
 from jitgen.runtime.machine.native import NativeCall
 from jitgen.runtime.ops.axes import Shape
+from jitgen.runtime.ops.ort import memory
 from jitgen.runtime.ops.ort.c_api import DTYPES, OrtApi, ffi
 
-_MADV_PAGEOUT = 21
 _MOST_AXES = 64  # NumPy's limit
 _ORIGIN = 1  # NumPy takes a buffer at address 0 for no buffer
 _MEMORY = memoryview(ffi.buffer(ffi.cast("char *", _ORIGIN), 2**62))
@@ -94,13 +90,9 @@ class NodeTensors:
 
     def page_out(self, position: int) -> None:
         """Advise the system to take back a packed input's memory. Its values can still be read."""
-        if sys.platform != "linux" or position not in self._packed:
-            return
-        self._packed.discard(position)
-        array = self.input(position)
-        start = address(array) + -address(array) % PAGESIZE
-        length = max(0, address(array) + array.nbytes - start) // PAGESIZE * PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
+        if position in self._packed:
+            self._packed.discard(position)
+            memory.page_out(self.input(position))
 
     def _array(self, value: int, shape: Shape, dtype: Any) -> Any:
         self._api.check(self._api.GetTensorMutableData(value, self._word))

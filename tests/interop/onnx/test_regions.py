@@ -1,6 +1,9 @@
 """Connected nodes run as one region, with ONNX Runtime's answers."""
 
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -211,3 +214,44 @@ def test_an_index_that_a_kernel_finds_starts_a_new_region():
     assert list(session._regions.values()) == [["a", "peak"], ["y"]]
     for length in 9, 30, 31, 1, 50:
         assert_same(session.run(None, signal(length)), on_onnxruntime(model, signal(length)))
+
+
+@pytest.mark.parametrize("lengths", [(200, 2), (2, 200)])
+@pytest.mark.parametrize("can_write", [True, False])
+def test_weights_that_have_left_memory_are_there_when_needed(
+    lengths, can_write, monkeypatch, tmp_path
+):
+    text = """
+        wide (float[1, 160, n] x) => (float[1, 160, n] y) {
+            a = Conv <pads = [1, 1]> (x, w)
+            y = Neg(a)
+        }
+    """
+    model = parsed(text, w=(160, 160, 3))
+    session = session_of(model)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if can_write else tmp_path / "missing"))
+    for length in lengths * 2:
+        feeds = signal(1, 160, length)
+        feeds["x"][0, 7, 100:101] = np.inf  # whose outputs only the direct method finds
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), 1e-4)
+    assert not list(tmp_path.iterdir())
+    if sys.platform == "linux":
+        assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == can_write
+
+
+@pytest.mark.parametrize(
+    ("depth", "stride", "is_left"), [(40, 64, True), (30, 64, False), (40, 32, False)]
+)
+def test_auto_leaves_what_a_deep_vocoder_would_amplify(depth, stride, is_left):
+    layers = " ".join(f"v{n + 1} = Conv <pads = [1, 1]> (v{n}, w)" for n in range(depth))
+    text = f"""
+        speech (float[1, 64, n] x) => (float[1, 1, m] y) {{
+            a = Conv <pads = [1, 1]> (x, w)
+            b = Relu(a)
+            v0 = Shrink(b)
+            {layers}
+            y = ConvTranspose <strides = [{stride}]> (v{depth}, up)
+        }}
+    """
+    session = session_of(parsed(text, w=(64, 64, 3), up=(64, 1, stride)), "auto")
+    assert list(session.declined_nodes) == ["a"] * is_left

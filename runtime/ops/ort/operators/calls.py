@@ -15,8 +15,26 @@ from jitgen.runtime.ops.region.program import Program
 from jitgen.runtime.ops.region.values import Value
 
 MOST_SIZES = 64  # in a tensor of integers
+_DEEP, _VOCODER_UPSAMPLING = 40, 64
 
 Sizes = Array  # of objects, which are integers or a launch's symbols
+
+
+class Downstream(NamedTuple):
+    """The most that follows a node on any path through its graph."""
+
+    convolutions: int = 0
+    upsampling: int = 1  # along the last axis, by transposed convolutions
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether so many layers amplify the node's rounding errors."""
+        return self.convolutions > _DEEP
+
+    @property
+    def has_vocoder(self) -> bool:
+        """Whether the node's results become a waveform, whose phases amplify them too."""
+        return self.upsampling >= _VOCODER_UPSAMPLING
 
 
 class RegionNode(NamedTuple):
@@ -26,7 +44,7 @@ class RegionNode(NamedTuple):
     inputs: Sequence[str]  # "" for one that is left out
     outputs: Sequence[str]
     on_sizes: bool  # whether it computes with lengths, and so while the run is planned
-    later_convolutions: int = 0  # the most on any path from it through its graph
+    downstream: Downstream = Downstream()
 
 
 class Input:

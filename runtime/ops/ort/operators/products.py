@@ -3,21 +3,16 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.symbols import larger
 from jitgen.runtime.ops.conv import geometry, specs
-from jitgen.runtime.ops.conv.core import Packer
-from jitgen.runtime.ops.conv.layers import PackedParameters
-from jitgen.runtime.ops.conv.weights import Parameters
-from jitgen.runtime.ops.ort.operators.calls import Call, Input
+from jitgen.runtime.ops.ort.operators.calls import Call
+from jitgen.runtime.ops.ort.operators.packing import PackedInput
 from jitgen.runtime.ops.region import values
 from jitgen.runtime.ops.region.values import Value
 
-# A deep network amplifies the rounding errors of its early layers, which so get a tighter bound.
-_EARLY, _EARLY_ERROR_SHARE = 40, 0.15
+_AMPLIFIED_ERROR_SHARE = 0.15  # of the usual bound, where later layers amplify rounding errors
 _POINTWISE = geometry.options(1, 1, 0, 0, 1)
 
 
@@ -96,7 +91,8 @@ def _convolved(
 ) -> Value:
     """`arrange` gives the weights as PyTorch has them. Nodes that share weights pack them once."""
     memo, groups = call.memo(*range(1, 2 + bias)), call.attribute("group", 1)
-    share = _EARLY_ERROR_SHARE if call.node.later_convolutions > _EARLY else 1.0
+    later = call.node.downstream
+    share = _AMPLIFIED_ERROR_SHARE if later.is_deep or later.has_vocoder else 1.0
     if (key := (arrange, options, groups, transposed, share)) not in memo:
         weights = call.parameter(1)
         spec, parameters = specs.describe(
@@ -111,23 +107,10 @@ def _convolved(
             scale=None,
             out_dtype=None,
         )
-        packer = PackedParameters(partial(_parameters, weights, arrange, parameters.bias))
+        packer = PackedInput(weights, arrange, parameters.bias)
         spec = spec._replace(error_share=share)
-        memo.setdefault(key, (spec, partial(_packed, packer, weights)))
+        memo.setdefault(key, (spec, packer))
     return call.program.convolved(x, *memo[key])
-
-
-def _parameters(
-    weights: Input, arrange: Callable[[Array], Array], bias: Array | None
-) -> Parameters:
-    return Parameters(arrange(weights.read()), bias)
-
-
-def _packed(packer: Packer, weights: Input, *arguments: Any) -> int:
-    """The originals leave memory one by one, so that the peak holds few of them."""
-    address = packer(*arguments)
-    weights.page_out()
-    return address
 
 
 def _as_given(weight: Array) -> Array:
