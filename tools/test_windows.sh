@@ -11,6 +11,8 @@ export WINEPATH=Z:$home/python/Library/bin
 export KMP_AFFINITY=disabled # PyTorch's OpenMP would call what Wine lacks
 unset PYTHONDONTWRITEBYTECODE
 
+trap 'wineserver --kill || true' EXIT # it would go on writing to the prefix
+
 install() {
     "${PIP:-pip}" install --quiet --no-compile --target "$home/python/Lib/site-packages" \
         --platform win_amd64 --python-version 3.11 --only-binary=:all: "$@"
