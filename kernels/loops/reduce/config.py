@@ -62,7 +62,8 @@ class ReduceConfig(NamedTuple):
     @property
     def depth(self) -> int:
         """How many vectors are combined as a tree before they join a running total."""
-        vectors = 2 if self.reducer.costly else 4 if self.layout.strided else 8
+        is_costly = self.reducer.costly and not self.reducer.among_few
+        vectors = 2 if is_costly else 4 if self.layout.strided else 8
         return max(1, vectors // self.layout.group)
 
     @property

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from jitgen.dtypes import F64, S64
 from jitgen.expr import ops
 from jitgen.expr.graph import Node, constant
-from jitgen.kernels.loops.reduce.reducer import Reducer, Words, define
+from jitgen.kernels.loops.reduce.reducer import RangeErrors, Reducer, Words, define
 
 _EXPONENT_BITS = 0x7FF << 52
 _EXPONENT_OF_ZERO = -1e30  # below that of any other power
@@ -32,20 +32,22 @@ def mean() -> Reducer:
 
 
 @cache
-def product(narrow: bool) -> Reducer:
-    """Two lifted elements multiply within the range. `narrow` ones do so as they are."""
-
-    def lift(x: Node) -> Words:
-        if narrow:
-            return x, constant(0, F64)
-        exponent = ops.where(abs(x) > 2.0**500, 600, _number_if(abs(x) < 2.0**-500, -600))
-        return x * _power_of_two(0 - exponent), exponent
-
+def product() -> Reducer:
     def combine(a: Words, b: Words) -> Words:
-        mantissa, carry = _split_normal(a[0] * b[0])
-        return mantissa, a[1] + b[1] + carry
+        (x, x_exponent), (y, y_exponent) = split(a[0]), split(b[0])
+        return x * y, a[1] + b[1] + (x_exponent + y_exponent)
 
-    return define("prod", F64, [1, 0], combine, lift=lift, finish=_joined)
+    return define(
+        "prod", F64, [1, 0], combine, lift=lambda x: (x, constant(0, F64)), finish=_joined
+    )
+
+
+@cache
+def product_in_batches() -> Reducer:
+    """It multiplies a few elements as they are, so only extreme ones make it stop."""
+    a, b = map(product().words_named, ("left", "right"))
+    errors = RangeErrors.OVERFLOW | RangeErrors.UNDERFLOW
+    return product()._replace(among_few=(a[0] * b[0], a[1] + b[1]), range_errors=errors)
 
 
 @lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, F64, S64, U64, DType
+from jitgen.expr.lower import LONG_CHAIN
 from jitgen.expr.post_ops import PostOpGraph
 from jitgen.kernels.loops.reduce import states
 from jitgen.kernels.loops.reduce.config import (
@@ -25,7 +26,7 @@ from jitgen.kernels.loops.strided import copy_element
 from jitgen.simd import conversion, transfer
 from jitgen.simd.vectors import Vec, Vectors
 
-_LONG_CHAIN = 16  # from this cost on, the CPU cannot overlap enough vectors by itself
+_INTERLEAVED = 4  # vectors of a long chain, which the CPU cannot overlap by itself
 
 
 class Finisher:
@@ -90,7 +91,7 @@ class Finisher:
             stored = self.tile.addresses[array], self.walk.stride(array)
             buffered = self.asm.address_of(buffer), F32.size
             _copy(self.asm, self.tile.length, F32.size, buffered, stored)
-        interleave = 1 if post_ops.cost < _LONG_CHAIN else 2
+        interleave = 1 if post_ops.cost < LONG_CHAIN else _INTERLEAVED
         for source, target in self._sweep(v, F32, "post_ops", interleave):
             places = [
                 source + (buffer.displacement - self.values.displacement) for buffer in buffers

@@ -51,7 +51,8 @@ def absorb(reducer: Reducer, total: State, terms: Sequence[State]) -> State:
             _extreme(_EXTREMES[word.op], running, values)
             for word, running, values in zip(reducer.combine, total, zip(*terms))
         )
-    return combine(reducer, total, combine_all(reducer, terms))
+    few = reducer._replace(combine=reducer.among_few or reducer.combine)
+    return combine(reducer, total, combine_all(few, terms))
 
 
 def _extreme(name: str, total: Vec, values: Sequence[Vec]) -> Vec:

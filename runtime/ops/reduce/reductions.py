@@ -64,8 +64,10 @@ def _widening(
 
 
 def _products(element: DType, result: DType) -> Iterator[Reducer]:
-    widest = partial(extended.product, narrow=element != F64)
-    return _widening(reducers.product, widest, element, result)
+    yield next(_widening(reducers.product, extended.product, element, result))
+    if result.is_float:
+        yield extended.product_in_batches()
+        yield extended.product()
 
 
 def _exact(reducer: Callable[[DType], Reducer], element: DType, result: DType) -> Iterator[Reducer]:

@@ -20,7 +20,8 @@ from jitgen.runtime.ops.axes import Axis
 from jitgen.runtime.ops.reduce.geometry import Problem
 
 _LONG_AXIS = 32
-_SHORT_ROW_BYTES = 512
+_SHORT_ROW_BYTES, _LONG_ROW_BYTES = 2**9, 2**13
+_FEWEST_GROUPS = 4  # of long rows, so that threads have some to share
 _TILE_ELEMENTS = 2**14  # so that threads have tiles to share
 # Steps of a running total before it joins the cascade. These keep the error near pairwise.
 _ROW_STEPS, _COLUMN_STEPS = 16, 8
@@ -117,9 +118,15 @@ def _choose_layout(
             layout._replace(kind="columns", prefetch=prefetch),
         )
     outputs = _nearest_long(kept)
-    # Short rows share the cost of a fold. Long ones arrive faster one at a time.
-    short = lanes_axis.length * reducer.lanes.size < _SHORT_ROW_BYTES
-    if short and outputs.length > 2 and not reducer.costly:
+    # Short rows share the cost of a fold. Long ones are streams that the CPU prefetches side by
+    # side, and those between arrive faster one after the other.
+    row_bytes = lanes_axis.length * reducer.lanes.size
+    if row_bytes < _SHORT_ROW_BYTES:
+        is_grouped = outputs.length > 2
+    else:
+        is_long = row_bytes >= _LONG_ROW_BYTES and not layout.strided
+        is_grouped = is_long and outputs.length >= _FEWEST_GROUPS * ROW_GROUP
+    if is_grouped and not reducer.costly:
         widest = layout.lanes if lanes_axis.length >= 4 * layout.lanes else 2 * fewest
         layout = layout._replace(group=ROW_GROUP, lanes=min(layout.lanes, widest))
     return outputs, lanes_axis, layout

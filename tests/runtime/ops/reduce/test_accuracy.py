@@ -107,6 +107,19 @@ def test_only_the_result_can_leave_the_range(isa, dtype, huge, tolerance):
     check(jitgen.prod(np.array([huge] * 40 + [0], dtype)), 0)
 
 
+@WIDTHS
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_may_fall_far_below_the_range_and_return(isa, dtype):
+    powers = np.random.default_rng(0).integers(1, 40, (100, 11))
+    a = np.ldexp(1.0, np.concatenate([-powers, powers])).astype(dtype)
+    a[7], a[8, 0], a[9, 1] = a[7] * np.arange(1, 12), 0, -np.inf
+    a[[0, 100], 2] = np.finfo(dtype).smallest_subnormal, np.finfo(dtype).smallest_normal ** -1
+    expected = [0, -np.inf, 3 * np.finfo(dtype).eps, *range(4, 12)]
+    for layout in a, np.asfortranarray(a):
+        np.testing.assert_array_equal(jitgen.prod(layout, 0), expected)
+        np.testing.assert_array_equal(jitgen.prod(layout[:, 3:], 0), expected[3:])
+
+
 @pytest.mark.parametrize("shape", [(4, 3), (40, 5_000), (600_000, 3)], ids=str)
 @pytest.mark.linux
 def test_one_overflow_leaves_other_results_right(shape):
