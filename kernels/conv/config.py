@@ -14,7 +14,8 @@ from jitgen.kernels.gemm.tile import CACHE_LINE
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels
 
-_PLANAR_ROWS = 4
+PLANAR_ROWS = 4
+_SPREAD_ROWS = 6
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
 
@@ -52,8 +53,16 @@ class Layer(NamedTuple):
     weights: DType = F32
     signed: bool = False  # whether int8 weights meet s8 values rather than u8
     path: Path = Path.CHANNELS
-    taps: int = 1  # only the spread path is specialised on them
+    taps: int = 1  # only a layer that spreads is specialised on them
     toom_cook: ToomCook | None = None
+    # Whether the planar path spreads: it then reads float32 planes in place, and stages a plane of
+    # products for each tap and output channel.
+    spreads_planes: bool = False
+
+    @property
+    def spreads(self) -> bool:
+        """Whether each input is first multiplied by every tap, and outputs then only add."""
+        return self.path is Path.SPREAD or self.spreads_planes
 
 
 class Tiling(NamedTuple):
@@ -142,7 +151,7 @@ class Pipeline(NamedTuple):
 
     config: ConvConfig
     tiling: Tiling
-    packing: Tiling  # that inputs and weights are laid out for; another only on the spread path
+    packing: Tiling  # that inputs and weights are laid out for; another only if it spreads
 
     @property
     def precision(self) -> DType:
@@ -179,6 +188,11 @@ class Pipeline(NamedTuple):
         if self.tiling.path is not Path.SPREAD:
             return 0
         return 4 * round_up(self.packing.columns, self.packing.format.lanes)
+
+    @property
+    def planes(self) -> int:
+        """Those that the planar path stages."""
+        return self.packing.columns if self.config.layer.spreads else self.tiling.depth
 
     @property
     def buffers(self) -> bool:
@@ -254,6 +268,11 @@ def pipeline_for(config: ConvConfig, isa: Isa) -> Pipeline:
     tiling = packing = _tiling(layer, isa)
     if layer.path is Path.SPREAD:
         packing = _channels_tiling(layer._replace(columns=layer.taps * layer.columns), isa)
+    elif layer.spreads_planes:
+        columns = layer.taps * layer.columns
+        format = format_of(layer, isa)._replace(vectors=2)
+        rows = _even_share(columns, _SPREAD_ROWS * isa.vector_registers // 16, 1)
+        packing = tiling._replace(format=format, columns=columns, panel=rows, section=columns)
     return Pipeline(config, tiling, packing)
 
 
@@ -279,7 +298,7 @@ def _tiling(layer: Layer, isa: Isa) -> Tiling:
         format = _narrowed(format, groups)._replace(vectors=4 if isa.avx512 else 2)
         section = _even_share(groups, WIDEST_SECTION, format.lanes)
         return Tiling(path, format, 1, 1, groups, section, section)
-    section = _even_share(columns, _PLANAR_ROWS, 1)
+    section = _even_share(columns, PLANAR_ROWS, 1)
     if section == 1:  # bound by unaligned loads, and every one of 64 bytes would split a line
         format = format._replace(width=min(format.width, 32), vectors=8)
     else:

@@ -12,10 +12,12 @@ from jitgen.kernels.conv.config import Path
 from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, walk, write_list
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
+from jitgen.kernels.conv.trans import unrolled
 from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
 from jitgen.simd.vectors import Vec, Vectors
 
 _SHORT_PLANAR_TILE = 4  # vectors; fewer would wait for their latency as long
+_SCATTERED_PER_TRIP = 8
 
 
 class _Taps(NamedTuple):
@@ -40,6 +42,7 @@ class Direct:
         self.tiling, self.format = self.pipeline.tiling, self.pipeline.tiling.format
         self.v = Vectors(self.asm, self.format.sums, self.format.width)
         self.bias, self.scales = (item.channel * 4 + self.asm.args[f] for f in ("bias", "scales"))
+        self.weights = item.weights()
         self.starts_from_bias = self.format.sums == F32 and not self.pipeline.config.scaled
 
     def compute(self, sums: Int) -> None:
@@ -61,7 +64,7 @@ class Direct:
         asm, tiling, listed = self.asm, self.tiling, self._list_pixels(piece)
         for first, columns in tiles.panels(asm, tiling, self.item.columns):
             counts, offset = tiles.lane_counts(columns, self.v.lanes), first * 4
-            panel = first // tiling.panel * asm.args["panel_bytes"] + self.item.weights()
+            panel = first // tiling.panel * asm.args["panel_bytes"] + self.weights
             is_deep = tiling.panels > 1 and tiling.tap_bytes > 4 * CACHE_LINE
             next_panel = NextPanel(asm, panel, asm.args["panel_bytes"]) if is_deep else None
             for pixels, rows in tiles.pixel_tiles(asm, *listed, len(counts)):
@@ -84,12 +87,12 @@ class Direct:
     def _across_bundle(self, piece: Piece, taps: _Taps) -> None:
         """Each group is a panel. A tile's pixels take them all in turn, to use whole lines."""
         asm, tiling, listed = self.asm, self.tiling, self._list_pixels(piece)
-        counts, first_panel = tiles.lane_counts(tiling.panel, self.v.lanes), self.item.weights()
+        counts = tiles.lane_counts(tiling.panel, self.v.lanes)
         for pixels, rows in tiles.pixel_tiles(asm, *listed, len(counts)):
             groups = (
                 Cursor(asm.integer(0), [tiling.depth * tiling.staged.size]),
                 Cursor(asm.integer(0), [4 * tiling.panel]),
-                Cursor(first_panel, [asm.args["panel_bytes"]]),
+                Cursor(self.weights, [asm.args["panel_bytes"]]),
             )
             for channels, offset, panel in walk(asm, [tiling.bundle], *groups):
                 tile = self._tile(len(rows), counts, offset)
@@ -103,7 +106,6 @@ class Direct:
     def _across_groups(self, piece: Piece, taps: _Taps) -> None:
         """Depthwise: the same tile, with both operands read as vectors."""
         asm, format, listed = self.asm, self.format, self._list_pixels(piece)
-        panel = self.item.weights()
         for columns in self.item.widths():
             whole = columns - columns % format.columns
             for pixels, rows in tiles.pixel_tiles(asm, *listed, format.vectors):
@@ -112,7 +114,7 @@ class Direct:
                     offsets = asm.range(4 * start, 4 * stop, 4 * format.columns, "channels")
                     for offset in offsets if counts else ():
                         tile = self._tile(len(rows), counts, offset)
-                        for staged, weights in taps.each(panel + offset):
+                        for staged, weights in taps.each(self.weights + offset):
                             self._add_lanewise(tile, counts, rows, staged + offset, weights)
                         self._store(tile, pixels, counts, offset)
 
@@ -147,8 +149,7 @@ class Direct:
         The sums are then copied to their pixels, and those that fell between rows are dropped.
         """
         asm, format, v = self.asm, self.format, self.v
-        plane, panel = asm.args.plane_bytes, self.item.weights()
-        strip = self.block.scratch("strip")
+        plane, strip = asm.args.plane_bytes, self.block.scratch("strip")
         to_strip = strip - piece.staged.start
 
         def initial(v: Vectors, channel: int, _vector: int) -> Vec:
@@ -157,17 +158,10 @@ class Direct:
         for columns in self.item.widths():
             for pixels, vectors in self._planar_tiles(piece):
                 tile = Tile(asm, format, columns, vectors, initial)
-                for staged, weights in taps.each(panel):
-                    staged += pixels
-                    for step in tiles.depth_steps(
-                        tile, self.tiling, staged, 0, weights, self.ahead
-                    ):
-                        first = weights.at(step * self.tiling.step_bytes)
-                        tile.add_group(
-                            [first + 4 * channel for channel in range(columns)],
-                            [staged.at(vector * v.width) for vector in range(vectors)],
-                        )
-                        staged += plane
+                if self.pipeline.config.layer.spreads:
+                    self._gather_planes(tile, taps, pixels, plane)
+                else:
+                    self._multiply_planes(tile, taps, pixels, plane)
                 target = pixels + to_strip
                 for channel, sums in enumerate(tile.sums):
                     for vector, total in enumerate(sums):
@@ -175,6 +169,27 @@ class Direct:
                         finished.v.store(target.at(vector * v.width), finished)
                     target += plane
             self._scatter(piece, columns, strip, plane)
+
+    def _multiply_planes(self, tile: Tile, taps: _Taps, pixels: Int, plane: Int) -> None:
+        for staged, weights in taps.each(self.weights):
+            staged += pixels
+            for step in tiles.depth_steps(tile, self.tiling, staged, 0, weights, self.ahead):
+                first = weights.at(step * self.tiling.step_bytes)
+                tile.add_group(
+                    [first + 4 * channel for channel in range(len(tile.sums))],
+                    [staged.at(vector * self.v.width) for vector in range(len(tile.sums[0]))],
+                )
+                staged += plane
+
+    def _gather_planes(self, tile: Tile, taps: _Taps, pixels: Int, plane: Int) -> None:
+        """A tap's "weights" are the number of its first plane of products."""
+        self.ahead.fetch(1)
+        for staged, first_plane in taps.each(self.asm.integer(0)):
+            staged += first_plane * plane + pixels
+            for sums in tile.sums:
+                for vector, total in enumerate(sums):
+                    total += self.v.load(staged.at(vector * self.v.width))
+                staged += plane
 
     def _planar_tiles(self, piece: Piece) -> Iterator[tuple[Int, int]]:
         """Generate a `for` body for each width of tile: (its first pixel, its vectors)."""
@@ -200,14 +215,20 @@ class Direct:
     def _scatter(self, piece: Piece, columns: int, strip: Int, plane: Int) -> None:
         asm = self.asm
         step = asm.integer(4 if self.pipeline.buffers else self.block.outputs[0]["channel_step"])
-        apart: list[tuple[Integer, Integer]] = [(0, 0)]
-        apart += [(plane * channel, step * channel) for channel in range(1, columns)]
-        sums = Cursor(strip, piece.staged.steps)
-        for source, target in walk(asm, piece.pixels, sums, piece.sums):
-            for source_offset, target_offset in apart:
-                value = asm.integer().low(4)
-                asm.MOV(value, source.at(source_offset))
-                asm.MOV(target.at(target_offset), value)
+        *outer, width = piece.pixels
+        planes = Cursor(strip, [plane, *piece.staged.steps[:-1]])
+        channels = Cursor(piece.sums.start, [step, *piece.sums.steps[:-1]])
+        read_step, write_step = (asm.integer(each.steps[-1]) for each in (piece.staged, piece.sums))
+        for row in walk(asm, [columns, *outer], planes, channels):
+            source, target = (place.copy() for place in row)
+            for together, trips in unrolled(width, _SCATTERED_PER_TRIP):
+                with asm.repeat(trips, "scatter"):
+                    for _ in range(together):
+                        value = asm.integer().low(4)
+                        asm.MOV(value, source.at())
+                        asm.MOV(target.at(), value)
+                        source += read_step
+                        target += write_step
 
     def _list_pixels(self, piece: Piece) -> tuple[Int, Int]:
         first = self.block.scratch("pixels")

@@ -6,6 +6,7 @@ from functools import partial
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32
 from jitgen.kernels.conv.cursors import Cursor, merge_rows, walk
+from jitgen.kernels.conv.fusion import Fusion, channel_gaps
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.simd.loops import Array, spans
@@ -21,10 +22,19 @@ def finish(item: Item, columns: int) -> None:
     sums, arrays = Cursor(block.scratch("buffer"), block.steps("sums_step")), item.outputs()
     extents = block.extents()
     merge_rows(asm, extents, sums, *arrays)
-    if item.pipeline.config.result_last:
+    config = item.pipeline.config
+
+    def finish_pixels(post_ops: Fusion) -> None:
         for pixel_sums, *places in walk(asm, extents, sums, *arrays):
-            _finish_run(item, pixel_sums, places, columns)
-    else:
+            _finish_run(item, post_ops, pixel_sums, places, columns)
+
+    if config.result_last:
+        finish_pixels(config.post_ops)
+        return
+    channel_steps = [view["channel_step"] for view in block.outputs]
+    with asm.when(channel_gaps(asm, channel_steps, config.result) == 0):
+        finish_pixels(config.post_ops.with_all_varying())
+    with asm.otherwise():
         _finish_planes(item, columns, extents, sums, arrays)
 
 
@@ -55,16 +65,18 @@ def _finish_planes(
                 for run, *places in walk(asm, [channels], Cursor(strip, [4 * STRIP_PIXELS]), *runs):
                     for line in range(strip_bytes, 2 * strip_bytes, CACHE_LINE):
                         asm.PREFETCHT0(places[0].at(line).sized(1))  # the channel's next strip
-                    _finish_run(item, run, places, count)
+                    _finish_run(item, config.post_ops, run, places, count)
         asm.ADD(sums.start, v.width)
         for (place, _), step in zip(arrays, channel_steps, strict=True):
             place += asm.integer(step) * v.lanes
 
 
-def _finish_run(item: Item, sums: Int, places: Sequence[Int], count: Integer) -> None:
+def _finish_run(
+    item: Item, post_ops: Fusion, sums: Int, places: Sequence[Int], count: Integer
+) -> None:
     """Finish values that are adjacent in the result, which is the first of the `places`."""
     config, finished = item.pipeline.config, item.pipeline.finished
-    post_ops, result = config.post_ops, Array(places[0], config.result)
+    result = Array(places[0], config.result)
     interleave = post_ops.interleave if isinstance(count, int) else 1
     for span in spans(Vectors(item.asm, finished), count, interleave=interleave):
         previous = [partial(span.load, result)] * post_ops.graph.accumulates

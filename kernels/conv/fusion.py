@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from jitgen.asm.scalars import Int
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int, Source
+from jitgen.dtypes import F32, DType
 from jitgen.expr.graph import substitute, variable
 from jitgen.expr.lower import Binding
 from jitgen.expr.post_ops import NO_POST_OPS, VALUE, PostOpGraph
@@ -30,6 +32,9 @@ class Fusion(NamedTuple):
         """How many vectors to work on at once."""
         return 4 if self.graph.cost <= _CHEAP else 2
 
+    def with_all_varying(self) -> "Fusion":
+        return self._replace(varies=(True,) * len(self.varies))
+
     def apply(self, span: Span, values: Vec, operands: Sequence[Int], *previous: Binding) -> Vec:
         """`operands` are the addresses from which the span counts."""
         loads = [
@@ -39,6 +44,17 @@ class Fusion(NamedTuple):
             for operand, varies in zip(operands, self.varies, strict=True)
         ]
         return self.graph.apply(values, *loads, *previous)
+
+
+def channel_gaps(asm: Assembler, channel_steps: Sequence[Source], dtype: DType) -> Int:
+    """Zero if an array of this type and its operands all have adjacent channels.
+
+    Planes of one pixel do, and need no transposing.
+    """
+    gaps = asm.integer(channel_steps[0]) - dtype.size
+    for step in channel_steps[1:]:
+        gaps |= asm.integer(step) - F32.size
+    return gaps
 
 
 @lru_cache(maxsize=256)

@@ -3,22 +3,26 @@
 Run backwards, they turn the sums of a weight gradient into PyTorch's layout.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitgen.asm.arguments import layout
 from jitgen.asm.assembler import Arguments, Assembler, Kernel
-from jitgen.asm.scalars import Int
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, U8
 from jitgen.isa import Isa
 from jitgen.kernels.conv import tiles
-from jitgen.kernels.conv.config import Tiling
+from jitgen.kernels.conv.config import Path, Tiling
 from jitgen.kernels.conv.toom_cook import any_bits
 from jitgen.simd.loops import Array, spans
+from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
 
 _COLUMNS_PER_TRIP = 16
 _VECTORS_PER_TRIP = 8
+_TRIPS_PER_SWEEP = 8  # over all the combinations, whose terms then stay in L1
+_SQUARE_BYTES = 32
 
 
 class PackConfig(NamedTuple):
@@ -77,7 +81,11 @@ def generate(config: PackConfig, isa: Isa) -> Kernel:
         source = group * args["group_step"] + first_column * args["column_step"] + args["weights"]
         target = number * args["taps"] * tiling.tap_bytes + args["packed"]
         for columns in tiles.widths(asm, group_columns - first_column, tiling.panel, group_columns):
-            for steps, rows in (whole_steps, tiling.lane_group), (int(odd_rows > 0), odd_rows):
+            steps_left = asm.integer(whole_steps)
+            if tiling.path is Path.CHANNELS and tiling.packed == F32 and columns == tiling.panel:
+                with asm.when(args.tap_step == F32.size, "taps_backwards"):
+                    steps_left -= _transpose_rows(asm, config, source, target)
+            for steps, rows in (steps_left, tiling.lane_group), (int(odd_rows > 0), odd_rows):
                 with asm.repeat(steps, "depth"):
                     read, written = source.copy(), target.copy()
                     with asm.repeat(args.taps, "taps"):
@@ -87,6 +95,43 @@ def generate(config: PackConfig, isa: Isa) -> Kernel:
                     source += args.depth_step * rows
                     target += tiling.step_bytes
     return asm.finish()
+
+
+def _transpose_rows(asm: Assembler, config: PackConfig, source: Int, target: Int) -> int:
+    """Pack squares of a panel whose columns each have all their rows' taps in one run.
+
+    Give the number of rows, which the two addresses have moved past.
+    """
+    (tiling, backwards), args = config, asm.args
+    v = Vectors(asm, F32, min(tiling.format.width, _SQUARE_BYTES))
+    rows, taps, column_step = tiling.depth - tiling.depth % v.lanes, args.taps, args.column_step
+    to_next_row = tiling.step_bytes - taps * tiling.tap_bytes
+
+    def in_columns(place: Int) -> Iterator[Memory]:
+        for _ in range(v.lanes):
+            yield place.at()
+            place += column_step
+
+    def in_rows(place: Int, tap: Int) -> Iterator[Memory]:
+        for _ in range(v.lanes):
+            yield place.at()
+            place += tiling.tap_bytes
+            tap += 1
+            place.set_if(tap == taps, place + to_next_row)
+            tap.set_if(tap == taps, 0)
+
+    for first in asm.range(0, tiling.panel, v.lanes, "columns"):
+        column, row, tap = first * column_step + source, first * 4 + target, asm.integer(0)
+        with asm.repeat(taps * (rows // v.lanes), "squares"):
+            places = in_columns(column.copy()), in_rows(row, tap)
+            origins, destinations = reversed(places) if backwards else places
+            square = transposed([v.load(place) for place in origins])
+            for place, values in zip(destinations, square, strict=True):
+                v.store(place, values)
+            column += v.width
+    source += args.depth_step * rows
+    target += rows * tiling.step_bytes
+    return rows
 
 
 def _pack_step(
@@ -120,6 +165,28 @@ def generate_transform(config: PackConfig, isa: Isa) -> Kernel:
     args, v = asm.args, Vectors(asm, F32, tiling.format.width)
     trips, rest = divmod(tiling.depth * tiling.panel // v.lanes, _VECTORS_PER_TRIP)
     poison = v.zeros()
+
+    def combine(source: Int, target: Int, count: Integer, vectors: int) -> None:
+        """Take so many vectors of every combination `count` times, and move past them."""
+        size = asm.integer()
+        for address in asm.range(args["combinations"], args["combinations_end"], size, "points"):
+            combination, terms = Arguments(Combination, address), address + layout(Combination).size
+            size.set(combination.terms * layout(Term).size + layout(Combination).size)
+            read, written, end = source.copy(), target + combination["target"], address + size
+            with asm.repeat(count, "depth"):
+                totals, part = [v.zeros() for _ in range(vectors)], read.copy()
+                with asm.repeat(args.parts if backwards else 1, "parts"):
+                    _add_terms(asm, totals, part, terms, end)
+                    part += args["part_bytes"]
+                for index, total in enumerate(totals):
+                    v.store(written.at(index, v.width), total)
+                    if backwards:
+                        poison.set(poison | (total - total))
+                read += vectors * v.width
+                written += vectors * v.width
+        for place in source, target:
+            place += count * (vectors * v.width)
+
     for number in asm.range(args["first"], args["stop"], name="panels"):
         group, place = divmod(number, tiling.panels)
         section, place = divmod(place, tiling.section // tiling.panel)
@@ -127,23 +194,10 @@ def generate_transform(config: PackConfig, isa: Isa) -> Kernel:
         transformed = (group * tiling.sections + section) * args["section_bytes"]
         transformed += place * args["panel_bytes"] + args["transformed"]
         source, target = (transformed, packed) if backwards else (packed, transformed)
-        size = asm.integer()
-        for address in asm.range(args["combinations"], args["combinations_end"], size, "points"):
-            combination, terms = Arguments(Combination, address), address + layout(Combination).size
-            size.set(combination.terms * layout(Term).size + layout(Combination).size)
-            read, written, end = source.copy(), target + combination["target"], address + size
-            for count, vectors in (trips, _VECTORS_PER_TRIP), (int(rest > 0), rest):
-                with asm.repeat(count, "depth"):
-                    totals, part = [v.zeros() for _ in range(vectors)], read.copy()
-                    with asm.repeat(args.parts if backwards else 1, "parts"):
-                        _add_terms(asm, totals, part, terms, end)
-                        part += args["part_bytes"]
-                    for index, total in enumerate(totals):
-                        v.store(written.at(index, v.width), total)
-                        if backwards:
-                            poison.set(poison | (total - total))
-                    read += vectors * v.width
-                    written += vectors * v.width
+        for first in asm.range(0, trips, _TRIPS_PER_SWEEP, "sweeps") if trips else ():
+            combine(source, target, (trips - first).at_most(_TRIPS_PER_SWEEP), _VECTORS_PER_TRIP)
+        if rest:
+            combine(source, target, 1, rest)
     if backwards:
         v.store(saved := asm.local(v.width), poison)
         with asm.when(any_bits(asm, saved, v.width) != 0, "all_finite"):

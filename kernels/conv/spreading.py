@@ -1,15 +1,26 @@
-"""The first half of the spread path: each input pixel times the weights of every tap at once.
+"""The first half of a layer that spreads: each input pixel times the weights of every tap at once.
 
 Few output channels leave most lanes empty, but taps times channels fill them. A staged pixel then
-starts with its products, `[tap][channel]`, and each output only has to add up its own.
+starts with its products, `[tap][channel]`, and each output only has to add up its own. On the
+planar path, each of those is a plane.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitgen.asm.operands import Memory
+from jitgen.asm.scalars import Int
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.cursors import Cursor, write_list
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import Prefetcher
-from jitgen.kernels.conv.staging import staged_runs
-from jitgen.kernels.gemm.tile import Tile
+from jitgen.kernels.conv.staging import Stager, staged_runs
+from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.simd.loops import spans
+from jitgen.simd.vectors import Vec, Vectors
+
+_MOST_PLANES = 48  # that are read side by side, so that they stay in L1 and in the TLB
+_PLANE_PREFETCH_BYTES = 3 * CACHE_LINE  # ahead: there are too many planes for the CPU to follow
 
 
 def spread(item: Item, ahead: Prefetcher) -> None:
@@ -37,3 +48,64 @@ def spread(item: Item, ahead: Prefetcher) -> None:
                 target = tiles.output_of(pixels, index).at(offset)
                 for vector, total in enumerate(sums):
                     tile.v.store(target + vector * tile.v.width, total)
+
+
+def spread_planes(item: Item) -> None:
+    asm, block, (config, _, packing) = item.asm, item.block, item.pipeline
+    asm.comment("multiply the input's planes by every tap")
+    runs = staged_runs(item, asm.args.scratch, [block.cursor(block.inputs[0], item.input_channel)])
+    stager = Stager(item, block.inputs, runs, config.pre_ops, item.pipeline.staged_pitch)
+    stager.clear_planes()
+    sizes = range(_MOST_PLANES, _MOST_PLANES // 4, -1)
+    together = next((size for size in sizes if packing.depth % size == 0), packing.depth)
+    v, format = Vectors(asm), packing.format
+    for first in asm.range(0, packing.depth, together, "planes"):
+        planes = _Planes(item, first, together)
+        for pixels, staged, (source,) in stager.runs(first):
+            whole = pixels & -format.columns
+            for offset in asm.range(0, whole * 4, 4 * format.columns, "tiles"):
+                planes.spread(v, format.vectors, source + offset, staged + offset)
+            for span in spans(v, pixels - whole):
+                offset = (whole + span.index) * 4
+                planes.spread(span.v, 1, source + offset, staged + offset)
+
+
+class _Planes(NamedTuple):
+    """Input planes that are multiplied together, and added to the products of those before."""
+
+    item: Item
+    first: Int
+    depth: int
+
+    def spread(self, v: Vectors, vectors: int, source: Int, target: Int) -> None:
+        asm, pipeline = self.item.asm, self.item.pipeline
+        packing, step = pipeline.packing, self.item.block.inputs[0].channel_step
+        panel = self.first * packing.step_bytes + self.item.weights()
+        for _, columns in tiles.panels(asm, packing, asm.integer(packing.columns)):
+            tile = Tile(asm, packing.format, columns, vectors)
+            plane, weights = source.copy(), panel.copy()
+            part = packing._replace(depth=self.depth)
+            for index in tiles.depth_steps(tile, part, plane, 0, weights):
+                for line in range(0, vectors * v.width, CACHE_LINE):
+                    asm.PREFETCHT0(plane.at(_PLANE_PREFETCH_BYTES + line).sized(1))
+                inputs = [v.load(plane.at(vector * v.width)) for vector in range(vectors)]
+                for column, sums in enumerate(tile.sums):
+                    factor = tile.v.broadcast(weights.at(index * packing.step_bytes + 4 * column))
+                    for total, values in zip(sums, inputs, strict=True):
+                        total.add_product(factor, values)
+                plane += step
+            if self.depth < packing.depth:
+                with asm.when(self.first > 0, "first_planes"):
+                    for place, total in _places(tile, target.copy()):
+                        total += tile.v.load(place)
+            for place, total in _places(tile, target):
+                v.store(place, total)
+            panel += packing.tap_bytes
+
+
+def _places(tile: Tile, target: Int) -> Iterator[tuple[Memory, Vec]]:
+    """Each vector of a tile, and its place. `target` moves past their planes."""
+    for sums in tile.sums:
+        for vector, total in enumerate(sums):
+            yield target.at(vector * tile.v.width), total
+        target += tile.asm.args["plane_bytes"]

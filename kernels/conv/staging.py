@@ -13,7 +13,7 @@ from jitgen.dtypes import F32, U8
 from jitgen.kernels.conv.blocks import Record
 from jitgen.kernels.conv.config import Path, round_up
 from jitgen.kernels.conv.cursors import Cursor, append, merge_rows, walk
-from jitgen.kernels.conv.fusion import Fusion
+from jitgen.kernels.conv.fusion import Fusion, channel_gaps
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.trans import Pixel, copy_pixel, unrolled
 from jitgen.simd.loops import Array, Span, spans
@@ -40,7 +40,7 @@ def stage(item: Item) -> None:
     config, _, tiling = pipeline
     arrays = [block.cursor(view, item.input_channel) for view in block.inputs]
     runs = staged_runs(item, asm.args.scratch + pipeline.products_bytes, arrays)
-    stager = _Stager(item, block.inputs, runs, config.pre_ops, pipeline.staged_pitch)
+    stager = Stager(item, block.inputs, runs, config.pre_ops, pipeline.staged_pitch)
     if tiling.path is Path.PLANAR:
         stager.clear_planes()
         copy = stager.pixels_to_planes if config.source_last else stager.planes_to_planes
@@ -62,7 +62,7 @@ def stage_gradient(item: Item) -> None:
     merge_rows(asm, extents, *cursors)
     rows = walk(asm, extents[:-1], *cursors)
     runs = (StagedRun(extents[-1], staged, places) for staged, *places in rows)
-    stager = _Stager(item, block.outputs, runs, Fusion(), tiling.buffer_pitch)
+    stager = Stager(item, block.outputs, runs, Fusion(), tiling.buffer_pitch)
     copy = stager.pixels_to_pixels if config.result_last else stager.planes_to_pixels
     for columns in item.widths():
         copy(Pixel(config.result, F32, columns, round_up(columns, tiling.format.lanes)))
@@ -104,7 +104,7 @@ def _padded_index(place: Int, axis: Record, mode: str) -> Int:
     return index
 
 
-class _Stager:
+class Stager:
     """Lists the runs, and then copies them in order.
 
     A copy may store whole vectors past a run's end, on pixels that are yet to be written.
@@ -126,18 +126,24 @@ class _Stager:
         for run in runs:
             append(self.asm, self.end, [run.pixels, run.staged, *run.places])
 
-    def pixels_to_pixels(self, pixel: Pixel) -> None:
-        for run in self._runs():
+    def pixels_to_pixels(self, pixel: Pixel, pre_ops: Fusion | None = None) -> None:
+        for run in self.runs():
             arrays = _cursors(run.places, self.pixel_steps)
             staged = Cursor(run.staged, [self.pitch])
             for target, source, *operands in walk(self.asm, [run.pixels], staged, *arrays):
-                fused = self._with_pre_ops(pixel, operands)
+                fused = _with_pre_ops(pixel, pre_ops or self.pre_ops, operands)
                 copy_pixel(self.asm, fused, Array(source, U8), Array(target, U8))
 
     def planes_to_pixels(self, pixel: Pixel) -> None:
+        with self.asm.when(channel_gaps(self.asm, self.channel_steps, pixel.source) == 0):
+            self.pixels_to_pixels(pixel, self.pre_ops.with_all_varying())
+        with self.asm.otherwise():
+            self._transpose_planes(pixel)
+
+    def _transpose_planes(self, pixel: Pixel) -> None:
         v = self._square(pixel, self.lanes)
         for first, channels in self._channel_groups(pixel.channels, v.lanes):
-            for run in self._runs(first):
+            for run in self.runs(first):
                 target = first * pixel.target.size + run.staged
                 for span in spans(v, run.pixels):
                     planes = self._read_several(
@@ -150,7 +156,7 @@ class _Stager:
     def pixels_to_planes(self, pixel: Pixel) -> None:
         """Pixels past the last whole square go one at a time, with zeros after each."""
         asm, v, plane = self.asm, self._square(pixel, 8), self.asm.args.plane_bytes
-        for run in self._runs():
+        for run in self.runs():
             for columns, trips in unrolled(run.pixels, v.lanes):
                 with asm.repeat(trips, "columns"):
                     target = run.staged.copy()
@@ -172,14 +178,14 @@ class _Stager:
         v = Vectors(asm, pixel.lanes(asm).dtype, min(32, asm.isa.vector_bytes))
         for channel in asm.range(0, pixel.channels, name="channels"):
             plane = channel * asm.args["plane_bytes"]
-            for run in self._runs(channel):
+            for run in self.runs(channel):
                 staged = Array(run.staged + plane, v.dtype)
                 for span in spans(v, run.pixels):
                     v.store(span.place(staged), self._read(pixel, span, run.places))
 
     def clear_between_runs(self, start: Int, stop: Int) -> None:
         asm, unit, cleared = self.asm, self.pitch & -self.pitch, start.copy()
-        for run in self._runs():
+        for run in self.runs():
             clear(asm, cleared, run.staged, unit)
             cleared.set(run.pixels * self.pitch + run.staged)
         clear(asm, cleared, stop, unit)
@@ -188,12 +194,12 @@ class _Stager:
         """Their rows are short, so if there is any padding, it is quickest to zero everything."""
         asm, batch = self.asm, self.block.axes[0]
         padding = batch.window * batch["staged_step"]
-        for run in self._runs():
+        for run in self.runs():
             padding -= run.pixels * self.pitch
         with asm.when(padding != 0, "no_padding"):
             clear(asm, asm.args.scratch, self.block.scratch("staged_end"), 64)
 
-    def _runs(self, channel: Int | None = None) -> Iterator[StagedRun]:
+    def runs(self, channel: Int | None = None) -> Iterator[StagedRun]:
         """Generate a `for` body for each listed run, whose places may start at a later channel."""
         asm, size = self.asm, run_bytes(len(self.pre_ops.varies))
         offsets = [0 if channel is None else channel * step for step in self.channel_steps]
@@ -205,16 +211,10 @@ class _Stager:
                 place += offset
             yield StagedRun(pixels, staged, places)
 
-    def _with_pre_ops(self, pixel: Pixel, operands: Sequence[Int]) -> Pixel:
-        def apply(span: Span, values: Vec) -> Vec:
-            values = self.pre_ops.apply(span, values, operands)
-            return span.v.where(span.v.active(), values, 0) if span.v.tail else values
-
-        return pixel._replace(pre_ops=apply) if self.pre_ops.graph else pixel
-
     def _read(self, pixel: Pixel, span: Span, places: Sequence[Int]) -> Vec:
         """Values that are ready to be staged, with zeros in the inactive lanes."""
-        return self._with_pre_ops(pixel, places[1:]).read(span, Array(places[0], pixel.source))
+        fused = _with_pre_ops(pixel, self.pre_ops, places[1:])
+        return fused.read(span, Array(places[0], pixel.source))
 
     def _read_several(
         self, pixel: Pixel, span: Span, places: Sequence[Int], steps: Sequence[Source], count: int
@@ -239,6 +239,14 @@ class _Stager:
         """Vectors for transposing: no wider than the channels need."""
         v = pixel.lanes(self.asm)
         return Vectors(self.asm, v.dtype, v.fitting(min(pixel.block, most, v.lanes)).width)
+
+
+def _with_pre_ops(pixel: Pixel, pre_ops: Fusion, operands: Sequence[Int]) -> Pixel:
+    def apply(span: Span, values: Vec) -> Vec:
+        values = pre_ops.apply(span, values, operands)
+        return span.v.where(span.v.active(), values, 0) if span.v.tail else values
+
+    return pixel._replace(pre_ops=apply) if pre_ops.graph else pixel
 
 
 def _cursors(places: Sequence[Int], steps: Sequence[Source]) -> list[Cursor]:

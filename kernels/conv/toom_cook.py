@@ -22,18 +22,18 @@ from jitgen.simd.vectors import Vec, Vectors
 _CACHED_WEIGHTS_BYTES = 2**17  # stay in any L2 from block to block
 
 
-def compute_or_fall_back(item: Item, ahead: Prefetcher) -> Iterator[Int]:
+def compute_or_fall_back(item: Item, ahead: Prefetcher, is_new: Int) -> Iterator[Int]:
     """Fill the buffer. The `for` body must compute the block directly, at the given address.
 
     It runs if the call asks for the direct method, or if a sum is not finite: the transforms take a
     NaN or an infinity to its whole tile. Only such sums are replaced, so that no result depends on
-    where blocks end.
+    where blocks end. `is_new` is 0 if the item before this one had the same input.
     """
     asm, block = item.asm, item.block
     buffer, sums = block.scratch("buffer"), block.scratch("buffer")
     needs_direct = asm.integer(1)
     with asm.when(asm.args.transformed_weights != 0, "direct_only"):
-        needs_direct.set(_compute(item, ahead))
+        needs_direct.set(_compute(item, ahead, is_new))
         sums.set(block.scratch("spare_buffer"))
     with asm.when(needs_direct != 0, "all_finite"):
         yield sums
@@ -62,7 +62,7 @@ def chunks_per_tile(pipeline: Pipeline, rows: int) -> int:
     return -(-4 * channels * outputs // (CHUNK_BYTES * tiles_per_row))
 
 
-def _compute(item: Item, ahead: Prefetcher) -> Int:
+def _compute(item: Item, ahead: Prefetcher, is_new: Int) -> Int:
     """Give a number that is not zero if any sum is not finite."""
     asm, args, pipeline = item.asm, item.asm.args, item.pipeline
     asm.comment(str(pipeline.toom_cook))
@@ -86,7 +86,8 @@ def _compute(item: Item, ahead: Prefetcher) -> Int:
 
     for phase in asm.range(0, phases, name="phases"):
         transforms = TileTransforms(item, phase)
-        transforms.inputs_to_points()
+        with asm.when(is_new | (phases - 1) != 0, "already_transformed"):
+            transforms.inputs_to_points()
         _multiply(item, ahead, weights, trips, transforms.count())
         poison = v.load(saved_poison)
         bias, scales = (item.channel * 4 + args[field] for field in ("bias", "scales"))

@@ -168,9 +168,9 @@ def _tile_cost(layer: Layer, method: ToomCook, dimensions: Sequence[Dimension], 
     if groups > 1 and (adjacent > 1 or len(dimensions) > 1):  # their zeros do not all come last
         slabs = phases * points * groups
     passes = sum(each.points > 1 for each in method.transforms)
-    sections = -(-layer.columns // WIDEST_SECTION)
+    repeats = -(-layer.columns // WIDEST_SECTION) if phases > 1 else 1  # of the inputs' transform
     cost = points * _STORE_COST * sums
-    cost += points * passes * _PASS_COST * (sections * groups // adjacent * inputs + sums)
+    cost += points * passes * _PASS_COST * (repeats * groups // adjacent * inputs + sums)
     cost += math.prod([m for m, _ in method.transforms]) * _COPY_COST * (inputs + sums)
     runs = layer.depth // method.run_depth if method.run_depth else 0
     return phases * cost + slabs * (layer.depth + runs * _RUN_COST) * sums

@@ -70,7 +70,7 @@ class BlockRule(NamedTuple):
 
 
 def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -> BlockRule:
-    tiling, spreads = pipeline.tiling, pipeline.tiling.path is Path.SPREAD
+    tiling, spreads = pipeline.tiling, pipeline.config.layer.spreads
     size = ENTRY_BYTES + _position_bytes(pipeline, dimensions)
     cost = math.prod(d.taps for d in dimensions) * tiling.depth * tiling.section
     # Spread blocks repeat their neighbours' products, and planar ones read each plane in one run.
@@ -124,7 +124,7 @@ def _position_bytes(pipeline: Pipeline, dimensions: Sequence[Dimension]) -> int:
     """What the inputs and the sums of one position take of the cache."""
     tiling, pixel = pipeline.tiling, pipeline.staged_pitch
     if tiling.path is Path.PLANAR:
-        pixel *= tiling.depth
+        pixel *= pipeline.planes
     elif not pipeline.stages:
         pixel += pipeline.packing.input_channels * pipeline.config.source.size
     inputs, outputs = (

@@ -65,7 +65,7 @@ def plan(
     if residual is not None:
         spec, after = spec._replace(post_ops=with_residual(spec.post_ops)), (residual, *after)
     source, source_last = readable(steps, spec, x, NUMPY_TYPES[operand_types(spec, x.dtype)[0]])
-    result_last = _is_last(spec, shape)
+    result_last = spec.channels_last
     before, varies_before = _operands(steps, spec, "pre_ops", before, x.shape, source_last)
     after, varies_after = _operands(steps, spec, "post_ops", after, shape, result_last)
     layouts = source_last, result_last, varies_before, varies_after
@@ -103,7 +103,8 @@ def planner_for(
     source, weights = operand_types(spec, x_dtype)
     depth, columns = (channels // spec.groups for channels in spec.channels)
     layer = Layer(spec.groups, depth, columns, weights, source == S8)
-    layer = with_best_path(layer, dimensions, target.isa)
+    has_planes = not (source_last or spec.pre_ops) and source == weights == F32
+    layer = with_best_path(layer, dimensions, target.isa, has_planes)
     if spec.channels[0] == 1 and layer.path is not Path.PLANAR and not varies_before:
         source_last = True  # one channel needs no transposing
     if spec.algorithm == "auto":
@@ -205,7 +206,7 @@ def by_pixel(spec: ConvSpec, view: View) -> View:
 
 def readable(steps: Steps, spec: ConvSpec, x: View, dtype: np.dtype[Any]) -> tuple[View, bool]:
     """The array or a copy, and whether it is contiguous along the channels or the last axis."""
-    last = _is_last(spec, x.shape)
+    last = spec.channels_last
     for layout in (last, not last) if x.dtype == dtype else ():
         axis = _inner_axis(spec, layout)
         if x.strides[axis] == dtype.itemsize or (layout == last and x.shape[axis] == 1):
@@ -213,11 +214,6 @@ def readable(steps: Steps, spec: ConvSpec, x: View, dtype: np.dtype[Any]) -> tup
             strides[axis] = dtype.itemsize
             return x._replace(strides=tuple(strides)), layout
     return steps.converted(x, dtype), last
-
-
-def _is_last(spec: ConvSpec, shape: Shape) -> bool:
-    """With one pixel the two layouts are the same, and adjacent channels need no transposing."""
-    return spec.channels_last or math.prod(shape[-spec.rank :]) == 1
 
 
 def _inner_axis(spec: ConvSpec, last: bool) -> int:
@@ -243,6 +239,10 @@ def _operands(
             swapped = swapped._replace(array=steps.before(np.swapaxes, operand, axis, -1))
             operand = steps.converted(swapped, operand.dtype).transposed(order)
             strides = strides_over(shape, operand.shape, operand.strides) or ()
+        if operand.shape == shape and shape[axis] == 1:  # it takes the kernel of longer ones
+            adjacent = [*strides]
+            adjacent[axis] = operand.dtype.itemsize
+            strides = tuple(adjacent)
         result.append(View(operand.address, shape, strides, operand.dtype))
     return result, tuple([view.strides[axis] != 0 for view in result])
 

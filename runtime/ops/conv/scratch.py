@@ -40,7 +40,7 @@ def lay_out(
         positions = larger(positions, staged_pixels)
     elif tiling.path is Path.PLANAR:
         plane = _odd_lines(staged + 4 * (_OVERRUN + tiling.format.columns))
-        staged, strip = tiling.depth * plane, larger(strip, tiling.section * plane)
+        staged, strip = pipeline.planes * plane, larger(strip, tiling.section * plane)
     elif transforms:
         method = pipeline.toom_cook
         rows = positions // math.prod([m for m, _ in method.transforms]) + MAX_TILE_ROWS

@@ -46,9 +46,10 @@ class WeightLayout:
         layer, tiling, packed = pipeline.config.layer, pipeline.tiling, pipeline.packing
         self._channels = layer.groups * layer.columns
         self._vector_bytes = round_up(4 * self._channels, CACHE_LINE) + CACHE_LINE
-        # The spread path counts its taps among the columns, and picks from a pixel's products.
+        # A layer that spreads counts its taps among the columns, and picks from a pixel's products.
         taps = math.prod(d.taps for d in dimensions) // layer.taps
-        self.tap_step = 4 * layer.columns if tiling.path is Path.SPREAD else tiling.tap_bytes
+        products_step = layer.columns * (1 if layer.spreads_planes else 4)
+        self.tap_step = products_step if layer.spreads else tiling.tap_bytes
         self.panel_bytes = taps * packed.tap_bytes * (packed.panels // tiling.panels)
         self._packed_bytes = round_up(tiling.groups * tiling.panels * self.panel_bytes, CACHE_LINE)
         self.transformed_section_bytes = 0
@@ -134,7 +135,7 @@ class WeightLayout:
             weight = steps.dense(steps.before(_low_halves, weight), weight.shape, dtype)
         elif weight.dtype != dtype or not weight.is_dense:
             weight = steps.converted(weight, dtype)
-        if config.layer.path is Path.SPREAD:
+        if config.layer.spreads:
             by_tap = steps.before(partial(_taps_as_columns, config), weight)
             shape = groups, taps * columns, depth, 1
             return steps.dense(by_tap, shape, dtype).address, 1, *c_strides(shape, dtype.itemsize)

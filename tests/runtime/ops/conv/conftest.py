@@ -10,12 +10,17 @@ from jitgen.runtime.ops.conv import algorithms, blocking, core, weight_gradient
 
 @pytest.fixture(params=[path.name.lower() for path in Path])
 def path(request, monkeypatch):
-    """Each path in turn, by name, taken whether or not it is the fastest."""
-    chosen = Path[request.param.upper()]
+    """Each path in turn, by name, taken whether or not it is the fastest.
 
-    def with_this_path(layer, dimensions, isa):
+    A test may also ask for "spread_planes", the planar path when it spreads.
+    """
+    chosen = Path.__members__.get(request.param.upper(), Path.PLANAR)
+
+    def with_this_path(layer, dimensions, _isa, has_planes):
+        spreads_planes = has_planes and request.param == "spread_planes"
+        layer = layer._replace(path=chosen, spreads_planes=spreads_planes)
         taps = math.prod(dimension.taps for dimension in dimensions)
-        return layer._replace(path=chosen, taps=taps if chosen is Path.SPREAD else 1)
+        return layer._replace(taps=taps) if layer.spreads else layer
 
     monkeypatch.setattr(core, "with_best_path", with_this_path)
     monkeypatch.setattr(core, "with_best_algorithm", lambda layer, *_: layer)

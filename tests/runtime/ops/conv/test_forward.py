@@ -78,6 +78,32 @@ def test_padding_follows_pre_ops_and_the_residual_precedes_post_ops(isa, guard, 
     assert_close(layer(placed(x), residual=placed(residual)), laid_out(expected, last))
 
 
+@pytest.mark.parametrize("path", ["spread_planes"], indirect=True)
+def test_planes_are_spread_in_place(isa, guard, block_bytes, path, fuzz):
+    rng = np.random.default_rng([*isa.encode()])
+    for _ in range(30 if fuzz else 1):
+        block_bytes(int(2 ** rng.uniform(9, 18)))
+        channels = [(1, 64, 1), (2, 9, 2), (1, 53, 3), (1, 100, 4)][rng.integers(4)]
+        rank, mode = rng.integers(1, 4), rng.choice(PADDING_MODES).item()
+        check_random_problem(rng, channels, rank, False, mode, guard)
+        x_shape, weight_shape, options = oracle.random_problem(rng, channels, rng.integers(1, 3))
+        x, weight = normal(rng, *x_shape), normal(rng, *weight_shape)
+        y = jitgen.conv_transpose(guard(x), weight, **options)
+        assert_close(y, oracle.transposed(x, weight, **options))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 1)])
+@pytest.mark.parametrize("gain_shape", [(19, 1, 1), (2, 19, 1, 1), ()])
+def test_planes_of_one_pixel_or_one_column(guard, size, gain_shape):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 2, 19, *size), normal(rng, 19, 19, 1, 1)
+    gain = np.asarray(normal(rng, *gain_shape))
+    ops = {name: [Binary("mul", guard(gain))] for name in ("pre_ops", "post_ops")}
+    for residual in normal(rng, *x.shape), np.broadcast_to(normal(rng, 19, 1, 1), x.shape):
+        y = jitgen.conv(guard(x), weight, residual=residual, **ops)
+        assert_close(y, (oracle.forward(x * gain, weight) + residual) * gain)
+
+
 @both_layouts
 def test_operands_and_the_input_may_each_be_in_either_layout(last):
     rng = np.random.default_rng(0)

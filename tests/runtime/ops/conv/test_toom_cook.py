@@ -141,8 +141,8 @@ def test_results_do_not_depend_on_threads_blocks_or_the_batch(monkeypatch, block
 def test_new_lengths_generate_no_code():
     rng = np.random.default_rng(0)
     layer = jitgen.Conv(normal(rng, 64, 64, 3), padding=1)
-    layer(normal(rng, 1, 64, 2))
+    layer(x := normal(rng, 1, 64, 2), residual=x)
     generated = jitgen.cache_info().generated
-    for length in range(2, 1000, 37):
-        layer(normal(rng, 1 + length % 3, 64, length))
+    for length in range(1, 1000, 37):
+        layer(x := normal(rng, 1 + length % 3, 64, length), residual=x)
     assert jitgen.cache_info().generated == generated
