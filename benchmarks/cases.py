@@ -372,6 +372,7 @@ class Model(Case):
 
     path: Path
     feeds: Mapping[str, Array]
+    precision: str = "highest"  # jitgen's
 
     def describe(self) -> str:
         return ", ".join(f"{name} {_by(a.shape) or 'scalar'}" for name, a in self.feeds.items())
@@ -381,4 +382,5 @@ class Model(Case):
 
     @property
     def tolerance(self) -> float:
-        return 1e-3  # Both sides round in float32, through a graph of any depth.
+        # Both sides round, through a graph of any depth.
+        return 10 * HIGH_TOLERANCE if self.precision == "high" else 1e-3

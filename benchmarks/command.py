@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         default="highest",
         choices=["highest", "high"],
-        help="rnn and train: jitgen's; the peers stay in float32 (default: highest)",
+        help="rnn, train and model: jitgen's; the peers stay in float32 (default: highest)",
     )
     add("--rounds", type=_count, default=3, metavar="N", help="turns per library (default: 3)")
     add("--seconds", type=_duration, default=0.06, metavar="S", help="per turn (default: 0.06)")
@@ -158,10 +158,10 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if args.suite != "rnn" and args.dtype != "float32":
         raise ValueError(f"--dtype {args.dtype} is for the rnn suite; got {args.suite}")
     if args.precision != "highest" and (
-        args.suite not in ("rnn", "train") or args.dtype != "float32"
+        args.suite not in ("rnn", "train", "model") or args.dtype != "float32"
     ):
         raise ValueError(
-            f"--precision is for rnn and train in float32; got {args.suite} in {args.dtype}"
+            f"--precision is for rnn, train and model in float32; got {args.suite} in {args.dtype}"
         )
     if args.suite != "model" and (args.inputs or args.dim):
         raise ValueError(f"--inputs and --dim are for the model suite; got {args.suite}")
@@ -298,7 +298,7 @@ def _cases(args: argparse.Namespace, notes: list[str]) -> list[Case]:
             raise ValueError(LIBRARIES["onnxruntime"].how_to_install)
         from jitgen.benchmarks.models import model_case
 
-        cases = [model_case(args.files[0], args.inputs, dict(args.dim or ()))]
+        cases = [model_case(args.files[0], args.inputs, dict(args.dim or ()), args.precision)]
     else:
         cases = cases_of(args.suite, args.dtype, args.precision)
     if args.case:

@@ -21,7 +21,7 @@ def profile_lines(case: Model, threads: int) -> list[str]:
     options = session_options(threads)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = InferenceSession(case.path, options)
+        session = InferenceSession(case.path, options, precision=case.precision)
         for _ in range(_WARM_UP_RUNS + 1):
             session.run(None, case.inputs())
         events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))

@@ -12,7 +12,9 @@ import onnxruntime
 from jitgen.benchmarks.cases import Arrays, Model
 
 
-def model_case(path: Path, inputs: Path | None, dims: Mapping[str, int]) -> Model:
+def model_case(
+    path: Path, inputs: Path | None, dims: Mapping[str, int], precision: str = "highest"
+) -> Model:
     """Take inputs from the `.npz` file, and make the rest from their declared shapes.
 
     A dynamic dimension has its size in `dims`, or in a given input, or else is 1. One without a
@@ -45,7 +47,7 @@ def model_case(path: Path, inputs: Path | None, dims: Mapping[str, int]) -> Mode
         # 1 is the likeliest integer to be a valid index and a valid length.
         made = rng.uniform(-1, 1, shape) if dtype.kind == "f" else np.ones(shape)
         feeds[name] = np.asarray(given.get(name, made), dtype, order="C")
-    return Model(path.stem, path.resolve(), feeds)
+    return Model(path.stem, path.resolve(), feeds, precision)
 
 
 def repeatable_outputs(case: Model) -> Arrays:

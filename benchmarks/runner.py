@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jitgen.benchmarks import oracles
-from jitgen.benchmarks.cases import Case, Recurrent
+from jitgen.benchmarks.cases import Case, Model, Recurrent
 from jitgen.benchmarks.libraries import LIBRARIES
 from jitgen.benchmarks.libraries.settings import environment_for
 from jitgen.benchmarks.processes import Worker, WorkerError
@@ -122,6 +122,8 @@ def _measure_case(
 
 
 def _case_for(contender: Contender, case: Case) -> Case | None:
+    if contender.role != "jitgen" and isinstance(case, Model):
+        return replace(case, precision="highest")
     if contender.role == "jitgen" or not isinstance(case, Recurrent):
         return case
     if contender.role == "bfloat16" and (case.task == "step" or case.cell == "LiGRU"):

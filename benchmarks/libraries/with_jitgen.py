@@ -139,5 +139,5 @@ def _model(case: Model, data: Arrays, threads: int) -> Job:
     from jitgen.benchmarks.libraries.with_onnxruntime import model_job, session_options
     from jitgen.interop.onnx import InferenceSession
 
-    session = InferenceSession(case.path, session_options(threads))
+    session = InferenceSession(case.path, session_options(threads), precision=case.precision)
     return model_job(f"took {len(session.jitgen_nodes)} of the model's nodes", session, data)

@@ -42,7 +42,9 @@ def reason_to_leave(region: Region, scope: Scope) -> str | None:
 
 
 def _gain(node: RegionNode, scope: Scope) -> float:
-    kind, result = row_of(node).kind, scope.tensor(node.outputs[0])
+    if (kind := row_of(node).kind) is Kind.RECURRENCE:  # it would be handed over alone
+        return _HAND_OVER + _TRANSPOSING * _elements(scope.tensor(node.inputs[0]))
+    result = scope.tensor(node.outputs[0])
     if kind is Kind.PRODUCT:
         return _product_gain(node, scope, result)
     if kind is Kind.PASS:  # a norm takes more passes here

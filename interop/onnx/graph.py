@@ -60,13 +60,14 @@ class Scope:
         info, claim = self._proven.get(name, _UNKNOWN), self._claimed.get(name)
         return _typed(info, claim and shapes.shape_of(claim.type), constant=constant)
 
-    def describe(self, node: NodeProto) -> NodeInfo:
+    def describe(self, node: NodeProto, precision: str) -> NodeInfo:
         inputs = [self.tensor(name) if name else None for name in node.input]
         inputs += [None] * (MOST_INPUTS - len(inputs))
         # After an operator that ONNX cannot infer, the weights or the outputs may still tell.
         alike = [*node.input[: 1 if node.op_type.startswith("Reduce") else 2], *node.output]
         elements = (self.tensor(name).element for name in alike if name)
-        return NodeInfo(node.op_type, attributes_of(node), inputs, next(filter(None, elements), 0))
+        element = next(filter(None, elements), 0)
+        return NodeInfo(node.op_type, attributes_of(node), inputs, element, precision)
 
     def is_dequantized(self, name: str) -> bool:
         source = self._sources.get(name)

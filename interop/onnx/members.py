@@ -60,7 +60,7 @@ def member(proto: NodeProto, name: str, scope: Scope, opset: int, *, on_sizes: b
             raise Unsupported(f"attribute {attribute} in external data")
         if (allowed := row.attributes[attribute]) is not None and value not in allowed:
             raise Unsupported(f"{attribute}={value}")
-    if not node.inputs or not node.inputs[0] or not node.outputs or not node.outputs[0]:
+    if not node.inputs or not node.inputs[0] or not any(node.outputs):
         raise Unsupported(f"{len(node.inputs)} inputs and {len(node.outputs)} outputs")
     if any(node.outputs[1:]) and not row.has_many_outputs:
         raise Unsupported("more than one output")

@@ -62,6 +62,7 @@ class NodeInfo(NamedTuple):
     attributes: dict[str, Any]
     inputs: Sequence[TensorInfo | None]  # None for one that is left out
     element: int  # of the first input and of every output
+    precision: str  # the session's
 
     def require(self, elements: Collection[int], attributes: Collection[str]) -> None:
         if self.element not in elements:

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM nodes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from jitgen.interop.onnx.activations import activations_of
 from jitgen.interop.onnx.nodes import FLOATS, NOT_WORTH_IT, Array, NodeInfo, Unsupported
 from jitgen.runtime.ops.ort.cells import NodeCell
 from jitgen.runtime.ops.ort.custom_op import computed_type
+from jitgen.runtime.ops.ort.operators.calls import ReadInput
 from jitgen.runtime.ops.ort.recurrent import plan_recurrent
 from jitgen.runtime.ops.ort.tensors import NodeTensors, running
 from jitgen.runtime.ops.rnn import core
@@ -38,12 +39,12 @@ class _Place(NamedTuple):
 class _NodeParameters(Mapping[str, Array]):
     """Made from the running node's inputs when asked for, so that only packed copies are kept."""
 
-    def __init__(self, places: dict[str, _Place]) -> None:
-        self._places = places
+    def __init__(self, read: ReadInput, places: dict[str, _Place]) -> None:
+        self._read, self._places = read, places
 
     def __getitem__(self, name: str) -> Array:
         position, part, order = self._places[name]
-        array: Array = running.get().input(position)[part]
+        array: Array = self._read(position)[part]
         return array.reshape(len(order), -1)[order].reshape(array.shape)
 
     def __iter__(self) -> Iterator[str]:
@@ -76,6 +77,7 @@ class RecurrentOperator:
         self._options: dict[str, Any] = {
             "batch_first": self._batch_first,
             "clip": None if clip == np.inf else clip,
+            "precision": node.precision,
         }
         self._constant = node.constant(_W, _R, _B, _P)
         self._layers: list[Weights] = []
@@ -105,7 +107,7 @@ class RecurrentOperator:
 
     def __call__(self, tensors: NodeTensors) -> None:
         x, lengths, h, c = map(tensors.input, (_X, _LENGTHS, _H, _C))
-        layers = self._layers or self._prepare(tensors)
+        layers = self._layers_from(lambda position: running.get().input(position))
         if x.ndim != 3:
             raise ValueError(f"X must have three axes; got shape {x.shape}")
         count = layers[0].spec.cell.states
@@ -127,8 +129,16 @@ class RecurrentOperator:
             if (output := tensors.output(position, values.shape)) is not None:
                 output[...] = values
 
-    def _prepare(self, tensors: NodeTensors) -> list[Weights]:
-        w, r, bias, peephole = map(tensors.input, (_W, _R, _B, _P))
+    def in_region(self) -> Callable[[ReadInput], list[Weights]]:
+        """What gives a region the node's layers. Raises `Unsupported`."""
+        if not self._launches:
+            raise Unsupported("in a region, as its runs need Python")
+        return self._layers_from
+
+    def _layers_from(self, read: ReadInput) -> list[Weights]:
+        if self._layers:
+            return self._layers
+        w, r, bias, peephole = map(read, (_W, _R, _B, _P))
         if w.ndim != 3 or r.ndim != 3:
             raise ValueError(f"W and R must have three axes; got shapes {w.shape} and {r.shape}")
         gates, units = _GATES[self._kind], self._units or r.shape[2]
@@ -156,7 +166,7 @@ class RecurrentOperator:
                 if peephole is not None:
                     own["weight_ch"] = _Place(_P, direction, _PEEPHOLES)
                 places |= {name + suffix(0, direction - first): own[name] for name in own}
-            layers.append(Weights(spec, _NodeParameters(places), reused=self._constant))
+            layers.append(Weights(spec, _NodeParameters(read, places), reused=self._constant))
         if self._constant:
             self._layers = layers
         return layers

@@ -19,11 +19,12 @@ from jitgen.interop.onnx.stock import StockNodes, WithFallback
 from jitgen.runtime.ops.ort import custom_op
 from jitgen.runtime.ops.ort.node import CustomNode
 from jitgen.runtime.ops.ort.operators.calls import RegionNode
+from jitgen.runtime.ops.ort.operators.table import RECURRENT
 from jitgen.runtime.ops.ort.region import RegionOperator
 
 # Those that also run outside a region, on more types.
 OPERATORS: dict[str, type[NodeOperator]] = {
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), RecurrentOperator),
+    **dict.fromkeys(RECURRENT, RecurrentOperator),
     "ConvTranspose": ConvTransposeOperator,
     **dict.fromkeys(REDUCTIONS, ReduceOperator),
 }
@@ -120,6 +121,9 @@ class NodeSelection:
                 sizes.update(proto.output)
             try:
                 node = members.member(proto, name, scope, self._opset, on_sizes=on_sizes)
+                if proto.op_type in RECURRENT:
+                    operator = RecurrentOperator(scope.describe(proto, self._precision))
+                    node = node._replace(layers=operator.in_region())
             except Unsupported as error:
                 self.reasons[name] = f"unsupported: {error}"
                 continue
@@ -169,7 +173,11 @@ class NodeSelection:
     def _single_handover(
         self, proto: NodeProto, name: str, graph: GraphProto, scope: Scope
     ) -> Handover | None:
-        node, inputs, outputs = scope.describe(proto), proto.input[:], proto.output[:]
+        node, inputs, outputs = (
+            scope.describe(proto, self._precision),
+            proto.input[:],
+            proto.output[:],
+        )
         try:
             operator = _operator(proto, node)
         except Unsupported as error:

@@ -70,7 +70,7 @@ def test_importing_the_command_is_cheap():
         ("rnn --peers numpy", "--peers for rnn must be among torch, "),
         ("rnn --peers none torch", "or none alone"),
         ("conv --dtype int8", "--dtype int8 is for the rnn suite"),
-        ("reduce --precision high", "--precision is for rnn and train in float32"),
+        ("reduce --precision high", "--precision is for rnn, train and model in float32"),
         ("--isa neon", "--isa must be among"),
         ("--json nowhere/a.json", "--json must be a file in a folder that exists"),
         ("--chart a.txt", "--chart must end in .png"),
@@ -169,6 +169,12 @@ def test_a_model_is_timed_against_onnx_runtime(bench, model):
     assert "On jitgen: " in output
     assert "Left to ONNX Runtime: " in output
     assert "against ONNX Runtime" in output
+
+
+def test_a_model_takes_the_precision(bench, model):
+    status, output = bench(f"model up.onnx --dim time=50 --precision high {BRIEFLY}")
+    assert status == 0, output
+    assert 'precision="high" against float32' in output
 
 
 def test_a_worker_flags_wrong_results_and_outlives_errors_and_its_own_death():

@@ -4,28 +4,36 @@ from collections.abc import Sequence
 
 from jitgen.dtypes import F32
 from jitgen.runtime.machine.steps import Steps, View
+from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.ort.node_launch import NewOutput
 from jitgen.runtime.ops.rnn import inputs, sweep
 from jitgen.runtime.ops.rnn.launches import start_states
 from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.spec import Spec
 from jitgen.runtime.ops.rnn.sweep import Operands, SequenceAt
 from jitgen.runtime.ops.rnn.weights import Weights
+
+
+def whole_spec(layers: Sequence[Weights]) -> Spec:
+    return layers[0].spec._replace(bidirectional=True) if len(layers) > 1 else layers[0].spec
+
+
+def result_shapes(spec: Spec, length: int, rows: int) -> tuple[Shape, Shape]:
+    """Of Y and of a state."""
+    units = spec.cell.units
+    if spec.batch_first:
+        return (rows, length, 1, units), (rows, 1, units)
+    return (length, spec.directions, rows, units), (spec.directions, rows, units)
 
 
 def plan_recurrent(
     layers: Sequence[Weights], steps: Steps, output: NewOutput, x: View, *initial: View | None
 ) -> None:
     """There is one layer, or one for each direction. With `layout=1` there is one direction."""
-    spec = layers[0].spec._replace(bidirectional=True) if len(layers) > 1 else layers[0].spec
+    spec = whole_spec(layers)
     layout = inputs.layout_of(spec, x)
     length, rows, units = layout.steps, int(layout.rows), spec.cell.units
-    if spec.batch_first:
-        y_shape, state_shape = (rows, length, 1, units), (rows, 1, units)
-    else:
-        y_shape, state_shape = (
-            (length, spec.directions, rows, units),
-            (spec.directions, rows, units),
-        )
+    y_shape, state_shape = result_shapes(spec, length, rows)
     for name, state in zip(("initial_h", "initial_c"), initial):
         if state and (state.shape, state.dtype) != (state_shape, x.dtype):
             raise ValueError(

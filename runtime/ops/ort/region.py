@@ -8,6 +8,7 @@ from typing import Any
 from jitgen.runtime.machine.steps import View
 from jitgen.runtime.ops.ort.node_launch import NewOutput
 from jitgen.runtime.ops.ort.operators.calls import Call, Constant, Operand, RegionNode, Variable
+from jitgen.runtime.ops.ort.operators.folding import with_norms_folded
 from jitgen.runtime.ops.ort.operators.table import Kind, row_of
 from jitgen.runtime.ops.ort.session_steps import SessionSteps
 from jitgen.runtime.ops.ort.stage_launch import StageLaunches
@@ -29,10 +30,11 @@ class RegionOperator:
         opset: int,
         precision: str,
     ) -> None:
-        self._nodes, self._outputs, self._settings = nodes, outputs, (opset, precision)
+        self._nodes = with_norms_folded(nodes, constants, outputs)
+        self._outputs, self._settings = outputs, (opset, precision)
         self._constants = {name: Constant(n) for n, name in enumerate(inputs) if name in constants}
         self._variables = {n: name for n, name in enumerate(inputs) if name not in constants}
-        self._shared = _read_by_several_stages(nodes, outputs)
+        self._shared = _read_by_several_stages(self._nodes, outputs)
         self._memo: dict[Hashable, Any] = {}
         self._launches = StageLaunches()
 
@@ -46,8 +48,9 @@ class RegionOperator:
         for node in self._nodes:
             call = Call(program, node, [*map(known.get, node.inputs)], *self._settings, self._memo)
             for name, result in zip(node.outputs, _results(call)):
-                is_shared = name in self._shared and isinstance(result, Value)
-                known[name] = program.shared(result) if is_shared else result
+                if name:
+                    is_shared = name in self._shared and isinstance(result, Value)
+                    known[name] = program.shared(result) if is_shared else result
         for position, name in enumerate(self._outputs):
             result = known[name]
             assert not isinstance(result, Constant | Variable)

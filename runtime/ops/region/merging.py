@@ -20,7 +20,7 @@ def _needed(stages: Sequence[Stage]) -> list[Stage]:
     """Those that lead to an output, which alone has an address by now."""
     read, result = set[Buffer](), []
     for stage in reversed(stages):
-        if stage.target.buffer in read or stage.target.buffer.address is not None:
+        if any(each.buffer in read or each.buffer.address is not None for each in stage.targets):
             read.update(each.buffer for each in stage.sources)
             result.append(stage)
     return result[::-1]
@@ -36,7 +36,7 @@ def _with_post_ops(stages: Sequence[Stage]) -> list[Stage]:
         if isinstance(stage, Convolution):
             if reads[stage.target.buffer] == 1 and stage.target.buffer.address is None:
                 open_ends[stage.target.buffer] = index, stage
-        elif not stage.reduction:
+        elif isinstance(stage, Store) and not stage.reduction:
             ends = [open_ends[each.buffer] for each in stage.sources if each.buffer in open_ends]
             for place, convolution in sorted(ends, key=lambda end: -end[0]):
                 if fused := _followed_by(convolution, stage):
@@ -77,14 +77,14 @@ def _permutation(whole: Access, shape: Shape, view: Access, own: Shape) -> list[
 
 
 def _with_pre_ops(stages: Sequence[Stage]) -> list[Stage]:
-    writes = Counter(stage.target.buffer for stage in stages)
+    writes = Counter(each.buffer for stage in stages for each in stage.targets)
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for index, stage in enumerate(stages):
         for each in stage.sources:
             readers[each.buffer].append(index)
     result = dict(enumerate(stages))
     for index, stage in enumerate(stages):
-        buffer = stage.target.buffer
+        buffer = stage.targets[0].buffer
         if not isinstance(stage, Store) or buffer.address is not None or writes[buffer] > 1:
             continue
         places = readers[buffer]

@@ -15,7 +15,14 @@ from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.conv import core
 from jitgen.runtime.ops.conv.specs import ConvSpec
 from jitgen.runtime.ops.region import merging, values
-from jitgen.runtime.ops.region.stages import Convolution, Stage, StagePlanner, Store, inner_axis
+from jitgen.runtime.ops.region.stages import (
+    Convolution,
+    Opaque,
+    Stage,
+    StagePlanner,
+    Store,
+    inner_axis,
+)
 from jitgen.runtime.ops.region.values import Buffer, Value
 
 _MOST_SOURCES, _MOST_COST = 8, 256  # of one stage's graph
@@ -134,6 +141,10 @@ class Program:
             self._stages.append(Convolution(spec, packer, source, x.shape, target, result.shape))
         return result
 
+    def fill(self, planner: StagePlanner, results: Sequence[Value], *operands: Value) -> None:
+        """Have a planner of the caller's write new buffers. The operands are views."""
+        self._stages.append(Opaque(planner, results, operands))
+
     def run(self, call: Callable[[StagePlanner, Sequence[View]], None]) -> None:
         """Lay out the arena, and `call` each stage's planner with its views."""
         stages = merging.merged(self._stages)
@@ -151,7 +162,7 @@ class Program:
 
         Any choice of a free slot is right for all sizes. This call's only make it a tight one.
         """
-        uses = [dict.fromkeys(each.buffer for each in (x.target, *x.sources)) for x in stages]
+        uses = [dict.fromkeys(each.buffer for each in (*x.targets, *x.sources)) for x in stages]
         last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
         sizes, free, slots = list[int](), list[int](), dict[Buffer, int]()
         for index, buffers in enumerate(uses):

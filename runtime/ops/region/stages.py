@@ -76,6 +76,10 @@ class Store(NamedTuple):
     def sources(self) -> Sequence[Access]:
         return self.value.sources
 
+    @property
+    def targets(self) -> Sequence[Access]:
+        return (self.target,)
+
     def call(self, _steps: Steps) -> StageCall:
         node, shape, sources, _ = self.value
         kept = tuple([1 if axis in self.axes else n for axis, n in enumerate(shape)])
@@ -121,6 +125,10 @@ class Convolution(NamedTuple):
     def sources(self) -> Sequence[Access]:
         return (self.input, *self.before.operands, *self.after.operands)
 
+    @property
+    def targets(self) -> Sequence[Access]:
+        return (self.target,)
+
     def call(self, steps: Steps) -> StageCall:
         before, after = self.before.operands, self.after.operands
         first = inner_axis(self.input, self.input_shape, before)
@@ -142,7 +150,27 @@ class Convolution(NamedTuple):
         return StageCall(ConvolutionPlanner(planner), views)
 
 
-Stage = Store | Convolution
+class Opaque(NamedTuple):
+    """A stage with which nothing merges. Its planner takes the results, and then the operands."""
+
+    planner: StagePlanner
+    results: Sequence[Value]  # views, as the operands are
+    operands: Sequence[Value]
+
+    @property
+    def sources(self) -> Sequence[Access]:
+        return [each.sources[0] for each in self.operands]
+
+    @property
+    def targets(self) -> Sequence[Access]:
+        return [each.sources[0] for each in self.results]
+
+    def call(self, _steps: Steps) -> StageCall:
+        arrays = [(each.sources[0], each.shape) for each in (*self.results, *self.operands)]
+        return StageCall(self.planner, arrays)
+
+
+Stage = Store | Convolution | Opaque
 
 
 def inner_axis(main: Access, shape: Shape, operands: Sequence[Access] = ()) -> int | None:

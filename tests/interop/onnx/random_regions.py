@@ -18,6 +18,7 @@ class RandomNetwork:
         steps = [self.convolve] * 4 + [self.activate, self.combine] * 2
         steps += [self.gate, self.join, self.mask, self.normalise, self.pad, self.pool]
         steps += [self.project, self.resample, self.leave, self.regroup]
+        steps += [self.recur] * 2 * (self.rank == 1)
         for _ in range(self.random.randint(3, 9)):
             x = self.values[-1] if self.random.random() < 0.7 else self.random.choice(self.values)
             self.values.append(self.random.choice(steps)(*x))
@@ -161,6 +162,23 @@ class RandomNetwork:
         matrix = self.node("Transpose", self.weight(width, channels))
         product = self.node("MatMul", self.transposed(name, to_last=True), matrix)
         return self.transposed(self.node("Add", product, self.weight(width)), to_last=False), width
+
+    def recur(self, name, channels):
+        op_type, gates = self.random.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+        direction = self.random.choice(["forward", "reverse", "bidirectional"])
+        sweeps, units = 1 + (direction == "bidirectional"), self.width()
+        x = self.node("Transpose", name, perm=[2, 0, 1])
+        inputs = [self.weight(sweeps, gates * units, depth) for depth in (channels, units)]
+        inputs.append(self.weight(sweeps, 2 * gates * units))
+        if self.random.random() < 0.5:
+            rows = self.node("Shape", name, end=1)
+            shape = self.node("Concat", self.integers(sweeps), rows, self.integers(units), axis=0)
+            inputs += "", self.node("Expand", self.weight(sweeps, 1, units), shape)
+        y, h = self.node(op_type, x, *inputs, outputs=2, direction=direction, hidden_size=units)
+        if self.random.random() < 0.5:
+            y = self.node("Add", y, h)
+        y = self.node("Transpose", y, perm=[2, 1, 3, 0])
+        return self.node("Reshape", y, self.integers(0, sweeps * units, -1)), sweeps * units
 
     def resample(self, name, channels):
         twos = [2] * self.rank

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx.parser
@@ -13,6 +14,7 @@ import pytest
 import jitgen
 from jitgen.interop.onnx import InferenceSession
 from jitgen.runtime.ops.ort import node, stage_launch
+from jitgen.runtime.ops.ort.operators import folding
 from tests.interop.onnx.models import assert_same, normal, on_onnxruntime, options, session_of
 from tests.interop.onnx.random_regions import RandomNetwork
 from tests.interop.onnx.test_random_graphs import agree
@@ -255,3 +257,79 @@ def test_auto_leaves_what_a_deep_vocoder_would_amplify(depth, stride, is_left):
     """
     session = session_of(parsed(text, w=(64, 64, 3), up=(64, 1, stride)), "auto")
     assert list(session.declined_nodes) == ["a"] * is_left
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("bias", ["", ", b"])
+@pytest.mark.parametrize("other", ["n", "a"])
+def test_a_batch_norm_folds_into_the_weights_unless_others_read_the_sums(op_type, bias, other):
+    text = f"""
+        normed (float[1, 6, n] x) => (float[1, 6, m] y) {{
+            a = {op_type} <group = 2> (x, w{bias})
+            variance = Abs(v)
+            n = BatchNormalization <epsilon = 0.1> (a, gain, shift, mean, variance)
+            y = Max(n, {other})
+        }}
+    """
+    vectors = dict.fromkeys(["b", "gain", "shift", "mean", "v"], (6,))
+    model, feeds = parsed(text, w=(6, 3, 3), **vectors), signal(1, 6, 20)
+    session = session_of(model)
+    assert session.jitgen_nodes == ["a", "n", "y"]
+    with mock.patch.object(folding, "folded", wraps=folding.folded) as folded:
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
+    assert folded.call_count == (other == "n")
+
+
+@pytest.fixture(scope="module")
+def detector():
+    text = """
+        detector (float[b, 8, n] x) => (float[b, 1, n] y, float[1, b, 64] h)
+            <int64[1] one = {1}>
+        {
+            a = Conv <pads = [1, 1]> (x, first)
+            frames = Transpose <perm = [2, 0, 1]> (a)
+            states, h = LSTM <hidden_size = 64> (frames, w, r)
+            s = Squeeze(states, one)
+            t = Transpose <perm = [1, 2, 0]> (s)
+            y = Conv(t, last)
+        }
+    """
+    return parsed(text, first=(64, 8, 3), w=(1, 256, 64), r=(1, 256, 64), last=(1, 64, 1))
+
+
+def test_a_recurrent_node_does_not_cut_a_region(detector):
+    session = session_of(detector, "auto", threads=2)
+    assert list(session._regions.values()) == [["a", "frames", "states", "s", "t", "y"]]
+    for rows, length in (1, 5), (1, 6), (1, 40), (3, 1), (1, 1), (3, 9), (1, 7):
+        feeds = signal(rows, 8, length)
+        assert_same(session.run(None, feeds), on_onnxruntime(detector, feeds))
+    with jitgen.trace() as kernels:
+        session.run(None, feeds)
+    assert len(kernels) == 4  # with the copy of the last state
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_precision_reaches_a_recurrent_node(alone):
+    text = f"""
+        wide (float[n, 1, 256] x) => (float[n, 1, 1, 256] y) {{
+            a = GRU <hidden_size = 256> (x, w, r)
+            y = {"Shrink <lambd = 0.0>" if alone else "Neg"} (a)
+        }}
+    """
+    model, feeds = parsed(text, w=(1, 768, 256), r=(1, 768, 256)), signal(6, 1, 256)
+    session = InferenceSession(model.SerializeToString(), options(), take="all", precision="high")
+    (found,), (expected,) = session.run(None, feeds), on_onnxruntime(model, feeds)
+    assert 1e-5 < np.abs(found - expected).max() / np.abs(expected).max() < 3e-3
+
+
+def test_the_last_of_equal_maxima_on_new_lengths():
+    text = """
+        last (float[2, n] x) => (int64[2] y) {
+            a = Round(x)
+            y = ArgMax <axis = 1, keepdims = 0, select_last_index = 1> (a)
+        }
+    """
+    session = session_of(model := parsed(text))
+    assert session.jitgen_nodes == ["a", "y"]
+    for length in 9, 30, 31, 1, 50, 17:
+        assert_same(session.run(None, signal(2, length)), on_onnxruntime(model, signal(2, length)))

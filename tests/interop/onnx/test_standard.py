@@ -19,8 +19,6 @@ NEWEST_OPSET = 28  # of ONNX Runtime 1.32
 NEWER_CASES = "test_gemm_linear", "test_gemm_high_rank"
 # The cases of a region's operators that it does not cover, by the start of the reason.
 LEFT = {
-    "ArgMax": "select_last_index=1",
-    "ArgMin": "select_last_index=1",
     "BatchNormalization": "training_mode=1",
     "Identity": "an element type that cannot be inferred",  # of a sequence or an optional
     "MatMul": "weights of shape",

@@ -1,6 +1,6 @@
 """A node of a region, and its inputs in the forms that an operator may ask for."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ from jitgen.runtime.ops.ort.tensors import running
 from jitgen.runtime.ops.region import values
 from jitgen.runtime.ops.region.program import Program
 from jitgen.runtime.ops.region.values import Value
+from jitgen.runtime.ops.rnn.weights import Weights
 
 MOST_SIZES = 64  # in a tensor of integers
 _DEEP, _VOCODER_UPSAMPLING = 40, 64
 
 Sizes = Array  # of objects, which are integers or a launch's symbols
+ReadInput = Callable[[int], Any]  # a node's input by its position: an array, or None
 
 
 class Downstream(NamedTuple):
@@ -45,6 +47,7 @@ class RegionNode(NamedTuple):
     outputs: Sequence[str]
     on_sizes: bool  # whether it computes with lengths, and so while the run is planned
     downstream: Downstream = Downstream()
+    layers: Callable[[ReadInput], Sequence[Weights]] | None = None  # of a recurrent node
 
 
 class Input:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.symbols import larger
 from jitgen.runtime.ops.conv import geometry, specs
+from jitgen.runtime.ops.ort.operators import folding
 from jitgen.runtime.ops.ort.operators.calls import Call
 from jitgen.runtime.ops.ort.operators.packing import PackedInput
 from jitgen.runtime.ops.region import values
@@ -49,7 +50,7 @@ def convolution(call: Call, *, transposed: bool) -> Value:
         padding = [(a + c, b + d) for (a, b), (c, d) in zip(padding, earlier)]
     extra = tuple(call.attribute("output_padding", [0]))
     options = geometry.options(len(kernel), tuple(strides), tuple(padding), extra, tuple(dilations))
-    return _convolved(call, x, _as_given, options, bias=call.has(2), transposed=transposed)
+    return _convolved(call, x, _as_given, options, transposed=transposed)
 
 
 def matmul(call: Call) -> Value:
@@ -86,18 +87,20 @@ def _convolved(
     arrange: Callable[[Array], Array],
     options: geometry.Options,
     *,
-    bias: bool = False,
     transposed: bool = False,
 ) -> Value:
     """`arrange` gives the weights as PyTorch has them. Nodes that share weights pack them once."""
-    memo, groups = call.memo(*range(1, 2 + bias)), call.attribute("group", 1)
+    others = [n for n in range(2, len(call)) if call.has(n) and call.node.op_type != "Gemm"]
+    memo, groups = call.memo(1, *others), call.attribute("group", 1)
     later = call.node.downstream
     share = _AMPLIFIED_ERROR_SHARE if later.is_deep or later.has_vocoder else 1.0
-    if (key := (arrange, options, groups, transposed, share)) not in memo:
+    if (
+        key := (arrange, options, groups, transposed, share, call.attribute("epsilon"))
+    ) not in memo:
         weights = call.parameter(1)
         spec, parameters = specs.describe(
             specs.checked_weight(arrange(weights.read())),
-            call.parameter(2).read() if bias else None,
+            call.parameter(2).read() if 2 in others else None,
             groups,
             options,
             transposed=transposed,
@@ -107,8 +110,11 @@ def _convolved(
             scale=None,
             out_dtype=None,
         )
-        packer = PackedInput(weights, arrange, parameters.bias)
-        spec = spec._replace(error_share=share)
+        bias = parameters.bias
+        if folding.NORM in others:
+            arrange, bias = folding.folded(call, spec, bias)
+        packer = PackedInput(weights, arrange, bias)
+        spec = spec._replace(error_share=share, biased=bias is not None)
         memo.setdefault(key, (spec, packer))
     return call.program.convolved(x, *memo[key])
 

@@ -4,11 +4,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
+from jitgen.dtypes import S64
 from jitgen.expr import ops
 from jitgen.expr.graph import Node
 from jitgen.runtime.ops.ort.operators.calls import Call, axis_of
+from jitgen.runtime.ops.ort.operators.folding import scale_and_shift
 from jitgen.runtime.ops.ort.operators.products import window_padding
 from jitgen.runtime.ops.region import values
 from jitgen.runtime.ops.region.program import Program
@@ -68,7 +68,12 @@ def reduce(formula: Formula, call: Call) -> Value:
 def position(reduction: str, call: Call) -> Value:
     x = call.tensor()
     axes = [axis_of(call.attribute("axis", 0), x.rank)]
-    return _shaped(call, x, axes, call.program.reduced(x, reduction, axes))
+    if not call.attribute("select_last_index"):
+        return _shaped(call, x, axes, call.program.reduced(x, reduction, axes))
+    p, last = call.program, x.shape[axes[0]] - 1
+    from_end = p.reduced(values.sliced(x, axes[0], last, last + 1, -1), reduction, axes)
+    end = values.dense((), S64, (), p.steps.table([last]))
+    return _shaped(call, x, axes, p.apply(operator.sub, end, from_end))
 
 
 def _shaped(call: Call, x: Value, axes: Sequence[int], result: Value) -> Value:
@@ -115,13 +120,10 @@ def instance_norm(call: Call) -> Value:
 
 
 def batch_norm(call: Call) -> Value:
-    """One multiply-add, which a convolution does while its sums are in the cache."""
-    x, epsilon, memo = call.tensor(), call.attribute("epsilon", 1e-5), call.memo(1, 2, 3, 4)
+    """One that no convolution's weights took in is a multiply-add."""
+    x, epsilon, memo = call.tensor(), call.attribute("epsilon"), call.memo(1, 2, 3, 4)
     if epsilon not in memo:
-        gain, bias, mean, variance = (call.parameter(n).read().astype(float) for n in range(1, 5))
-        with np.errstate(all="ignore"):
-            scale = gain / np.sqrt(variance + epsilon)
-            memo[epsilon] = scale.astype(np.float32), (bias - mean * scale).astype(np.float32)
+        memo[epsilon] = scale_and_shift(call, 1)
     vectors = (_by_channel(call, call.constant(each), x) for each in memo[epsilon])
     return _scaled(call.program, x, *vectors)
 

@@ -11,6 +11,7 @@ from jitgen.runtime.ops.ort.operators import (
     elementwise,
     movement,
     products,
+    recurrence,
     reductions,
     shapes,
     sizes,
@@ -18,6 +19,7 @@ from jitgen.runtime.ops.ort.operators import (
 from jitgen.runtime.ops.ort.operators.calls import Call, RegionNode
 
 FIRST_OPSET = 7  # earlier ones broadcast by other rules
+RECURRENT = "RNN", "GRU", "LSTM"
 
 
 class Kind(Enum):
@@ -26,6 +28,7 @@ class Kind(Enum):
     MAP = "joins the stage that reads it"
     PASS = "has stages of its own"
     PRODUCT = "is a convolution"
+    RECURRENCE = "is a recurrent layer"
 
 
 class Row(NamedTuple):
@@ -52,10 +55,14 @@ _POOL = _WINDOW | _AUTO_PAD | _any("ceil_mode")
 _RESHAPE, _SLICE = _any("allowzero axes axis"), _any("starts ends axes")
 _REDUCE = _any("axes keepdims noop_with_empty_axes")
 _PAD = _any("pads value") | {"mode": ("constant", "edge", "reflect", "wrap")}
-_POSITION = _any("axis keepdims") | {"select_last_index": (0,)}
+_POSITION = _any("axis keepdims select_last_index")
 _RESIZE = {"mode": ("nearest",), "exclude_outside": (0,), "antialias": (0,)} | _any(
     "coordinate_transformation_mode nearest_mode cubic_coeff_a extrapolation_value "
     "keep_aspect_ratio_policy"
+)
+_RECURRENCE = _any(  # whose values `RegionNode.layers` has taken in
+    "activation_alpha activation_beta activations clip direction hidden_size input_forget layout "
+    "linear_before_reset"
 )
 _CAST = _any("saturate round_mode")
 
@@ -74,6 +81,9 @@ ON_TENSORS: dict[str, Row] = {
     ),
     "MatMul": Row(products.matmul, Kind.PRODUCT, "fw"),
     "Gemm": Row(products.gemm, Kind.PRODUCT, "fwf", _any("alpha beta transA transB")),
+    **dict.fromkeys(
+        RECURRENT, Row(recurrence.recurrence, Kind.RECURRENCE, "fwwwiffw", _RECURRENCE, True)
+    ),
     **{
         name: Row(
             partial(elementwise.mapped, function),
