@@ -34,12 +34,21 @@ class Access:
 
     def loads(self, spans: Sequence[Span]) -> list[Callable[[], Elements]]:
         """What emits each span's load. The part that they share is emitted now."""
-        if self._operand.role is Role.ARRAY or self._stride is not None:
+        if not self.counts_lanes:
             return [partial(self._load, span) for span in spans]
+        first, numbers = self.lane_numbers(spans)
+        return [partial(first.__add__, each) for each in numbers]
+
+    @property
+    def counts_lanes(self) -> bool:
+        return self._operand.role is not Role.ARRAY and self._stride is None
+
+    def lane_numbers(self, spans: Sequence[Span]) -> tuple[Vec, list[Vec]]:
+        """A counter's first value in every lane, and the constants that each span adds to it."""
         lanes = spans[0].v.holding(self._dtype)
-        first = lanes.broadcast(self._address + spans[0].index)
         numbers = (range(span.ahead, span.ahead + lanes.lanes) for span in spans)
-        return [partial(first.__add__, lanes.table(each, "lane_numbers")) for each in numbers]
+        tables = [lanes.table(each, "lane_numbers") for each in numbers]
+        return lanes.broadcast(self._address + spans[0].index), tables
 
     def load_pack(self, span: Span, count: int) -> list[Elements]:
         """Of the pack that starts with this operand. All lanes must be active."""

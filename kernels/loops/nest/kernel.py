@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.operands import Label
 from jitgen.asm.scalars import Int, Integer
-from jitgen.expr.graph import CONSTANT, Node, ordered
+from jitgen.expr.graph import CONSTANT, VARIABLE, Node, ordered
 from jitgen.isa import Isa
 from jitgen.kernels.loops.nest.config import (
     BLOCK_STEPS,
@@ -21,6 +21,8 @@ from jitgen.kernels.loops.nest.config import (
 )
 from jitgen.kernels.loops.nest.scopes import Nest, Scope, Walk, lanes_for
 from jitgen.kernels.loops.nest.totals import Totals
+from jitgen.kernels.loops.reduce.states import State
+from jitgen.simd.inner_loops import tighten
 from jitgen.simd.loops import Array
 from jitgen.simd.vectors import Vec
 
@@ -35,6 +37,7 @@ def generate(config: NestConfig, isa: Isa) -> Kernel:
         for n, lowering in scope.lowered(values):
             # Every load comes before any store, so a target may be an input too.
             scope.store(n, {target: lowering.value(value) for target, value in config.stores})
+    tighten(asm)
     return asm.finish()
 
 
@@ -168,17 +171,41 @@ def _add_terms(
     """The spans are chains of one result if the loop has the lanes, and otherwise results."""
     terms = [term for node in group for term in terms_of(node)]
     _run_reductions(body, terms)
+    tail = body.spans[0].v if has_lanes and body.spans[0].v.tail else None
+    in_order = {node: list[State]() for node in group if has_lanes and reducer_of(node).follow}
+    indices = {terms_of(node)[-1]: None for node in in_order}
+    firsts = {index: _count_from_zero(body, index) for index in indices}
     for n, lowering in body.lowered(terms):
         body.store(n, {target: lowering.value(node) for target, node in saved})
-        v, chain = body.spans[n].v, n if has_lanes else 0
-        tail = v if has_lanes and v.tail else None
+        chain = n if has_lanes else 0
         for node, each in zip(group, totals[0 if has_lanes else n]):
             term = node.args[0]
             is_product = term.op == "multiply" and term not in body.values[n]
             if has_lanes and not tail and is_product and reducer_of(node).adds_floats:
                 each.add_product(chain, *map(lowering.value, term.args))
+            elif node in in_order:
+                in_order[node].append(tuple(map(lowering.value, terms_of(node))))
             else:
                 each.add(chain, tuple(map(lowering.value, terms_of(node))), tail)
+    for node, each in zip(group, totals[0]):
+        if node in in_order:
+            each.add_in_order(in_order[node], firsts[terms_of(node)[-1]], tail)
+
+
+def _count_from_zero(body: Scope, index: Node) -> Vec | None:
+    """Let an index that counts the lanes start at zero in each step. Returns its true start.
+
+    Only the index of the step's best element then needs an addition.
+    """
+    counter = index.args[0] if index.op == "view" else index
+    if counter.op != VARIABLE or body.vector_axis not in axes_of(counter):
+        return None
+    if not (access := body.access(counter)).counts_lanes:
+        return None
+    first, numbers = access.lane_numbers(body.spans)
+    for known, each in zip(body.values, numbers):
+        known[index] = each.view(index.dtype)
+    return first
 
 
 def _length(scope: Scope, loop: Loop, limit: Int | None) -> Int:

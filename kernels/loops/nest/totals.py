@@ -1,7 +1,9 @@
 """A reduction's partial results, in registers."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial, reduce
 
 from jitgen.dtypes import S32
 from jitgen.kernels.loops.reduce import states
@@ -20,7 +22,7 @@ class Totals:
 
     def __init__(self, reducer: Reducer, v: Vectors, chains: int, *, blocked: bool) -> None:
         self._reducer, self._v = reducer, v
-        self._chains = [self._identity() for _ in range(chains)]
+        self._chains = [self._identity() for _ in range(1 if reducer.follow else chains)]
         self._compensated = (*self._identity(), *self._identity()) if blocked else ()
 
     def add(self, chain: int, term: State, tail: Vectors | None) -> None:
@@ -37,6 +39,13 @@ class Totals:
             new = tuple(lanes.where(active, *choice) for choice in zip(new, old))
         for word, value in zip(old, new):
             word.set(value)
+
+    def add_in_order(self, terms: Sequence[State], first: Vec | None, tail: Vectors | None) -> None:
+        """For a reducer that can `follow`. The terms' last words count from `first`, if given."""
+        *words, index = reduce(partial(states.follow, self._reducer), terms)
+        if first is not None:
+            index = (index.view(first.v.dtype) + first).view(index.v.dtype)
+        self.add(0, (*words, index), tail)
 
     def add_product(self, chain: int, a: Vec, b: Vec) -> None:
         self._chains[chain][0].add_product(a, b)
