@@ -131,7 +131,7 @@ def test_a_listing_names_arguments_and_shows_the_source_and_each_loops_work(dump
         r"; loop \(axis 0 vectors\): (.*)\n(?s:(.*?  jl axis_0_vectors\n))", listing
     ).groups()
     count = len(re.findall(r"^  \w{4}  ", body, re.MULTILINE))
-    assert heading == f"{count} instructions, 0 multiply-adds, 3 loads, 1 store, 0 spills"
+    assert heading == f"{count} instructions, 0 multiply-adds, 1 load, 1 store, 0 spills"
     cell = dump("mine.py:leaky --isa avx2 --hidden 16").decode()
     assert "vdivps" in instructions_after(cell, "candidate = np.tanh")
     assert "vfmadd" in " ".join(instructions_after(cell, "return 0.9 * h"))
