@@ -15,7 +15,7 @@ from jitgen.interop.torch.errors import InconsistentTensorsError
 from jitgen.interop.torch.tensors import NUMPY_TYPES, as_array, as_tensor
 from jitgen.interop.torch.workers import on_torch_threads
 from jitgen.runtime.ops.hosting import Array, arrays
-from jitgen.runtime.ops.rnn import core, inputs
+from jitgen.runtime.ops.rnn import core, inputs, launches
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec
 from jitgen.runtime.ops.rnn.weights import Weights
 
@@ -147,15 +147,14 @@ def layout_of(sequence: Tensor, batch_sizes: Tensor | None) -> inputs.Layout:
 @on_torch_threads
 def forward(weights: Weights, operands: Operands, workspace: Tensor | None = None) -> list[Tensor]:
     """The output, and then each final state."""
-    y, finals = core.forward(
-        weights,
-        as_array(operands.input),
-        core_states(operands.states),
-        None,
-        None if operands.attention is None else as_array(operands.attention),
-        workspace=None if workspace is None else as_array(workspace),
-        layout=layout_of(operands.input, operands.batch_sizes),
-    )
+    x, hx = as_array(operands.input), core_states(operands.states)
+    scores = None if operands.attention is None else as_array(operands.attention)
+    records = None if workspace is None else as_array(workspace)
+    if records is not None and operands.batch_sizes is None:
+        y, finals = launches.record(weights, x, hx, scores, records)
+    else:
+        layout = layout_of(operands.input, operands.batch_sizes)
+        y, finals = core.forward(weights, x, hx, None, scores, workspace=records, layout=layout)
     return [as_tensor(y), *_state_tensors(finals)]
 
 
@@ -182,7 +181,7 @@ def backward(
         layout_of(d_output, batch_sizes),
         None,
         as_array(d_output),
-        core_states(d_finals),
+        core_states(d_finals) if any(d is not None for d in d_finals) else None,
         input_gradient=input_gradient,
     )
     return [

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from jitgen.dtypes import F32, S16, DType
+from jitgen.expr.graph import Node
 from jitgen.isa import Isa
 from jitgen.kernels.gemm.formats import Format, format_for, int16_pays
 from jitgen.kernels.gemm.matrix import Matrix, round_up, row_stride
 from jitgen.kernels.gemm.weight_gradient import sums_matrix
-from jitgen.kernels.rnn.cell import PARAMETERS, Cell, gate_of
-from jitgen.kernels.rnn.phases import derivative
+from jitgen.kernels.rnn.cell import PARAMETERS, Cell, H, gate_of
+from jitgen.kernels.rnn.phases import ForwardPhase, derivative, forward_phases
 
 _FIELD_ALIGNMENT = 16  # elements; worth it only for a field of whole vectors
 
@@ -115,6 +117,19 @@ class CellConfig(NamedTuple):
         sizes["attention"] = int(self.attention)
         sizes["values"] = len(derivative(self.graph).recorded) * self.units
         return Fields(*_lay_out(sizes, 4))
+
+    def recorded_in(self, phase: ForwardPhase) -> dict[Node, int]:
+        """The values that a phase stores in the record, and their offsets."""
+        offsets = self.record().offsets
+        places = {node: offsets[name] for name, node in phase.operands.items()}
+        if 0 in phase.states and "hidden" in offsets:
+            places[H] = offsets["hidden"]
+        earlier = takewhile(phase.__ne__, forward_phases(self.graph))
+        own = set(phase.nodes).difference(*(each.nodes for each in earlier))
+        for index, node in enumerate(derivative(self.graph).recorded):
+            if node in own:
+                places[node] = offsets["values"] + index * self.units
+        return places
 
     def deltas(self, isa: Isa) -> Fields:
         """The gradients of each product's results, for one row and step.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jitgen.expr.checkpoints import checkpoints
 from jitgen.expr.gradient import gradients
 from jitgen.expr.graph import VARIABLE, Node, constant, ordered, variable
+from jitgen.expr.lower import LONG_CHAIN
 from jitgen.expr.ops import OPS
 from jitgen.expr.rewrite import fuse_multiply_adds
 from jitgen.kernels.rnn.cell import ATTENTION, STORED_FROM_COST, Cell, diagonal, is_product, state
@@ -36,6 +37,10 @@ class ForwardPhase(NamedTuple):
     @property
     def nodes(self) -> list[Node]:
         return ordered(self.roots, is_product)
+
+    @property
+    def long_chains(self) -> int:
+        return sum(node.op in OPS and OPS[node.op].cost >= LONG_CHAIN for node in self.nodes)
 
 
 class BackwardPhase(NamedTuple):

@@ -7,10 +7,9 @@ from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.ort.node_launch import NewOutput
 from jitgen.runtime.ops.rnn import inputs, sweep
-from jitgen.runtime.ops.rnn.launches import start_states
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.spec import Spec
-from jitgen.runtime.ops.rnn.sweep import Operands, SequenceAt
+from jitgen.runtime.ops.rnn.sweep import Operands, SequenceAt, start_states
 from jitgen.runtime.ops.rnn.weights import Weights
 
 

@@ -1,78 +1,151 @@
-"""Running the backward kernels over a stack, from its last layer to its first."""
+"""The planner of a stack's backward pass, from its last layer to its first."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from types import ModuleType
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from jitgen import _setup_lock
+from jitgen.dtypes import F32
 from jitgen.kernels.gemm import weight_gradient
-from jitgen.kernels.rnn import backward
+from jitgen.kernels.rnn import backward, backward_products
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
-from jitgen.kernels.rnn.config import CellConfig
+from jitgen.kernels.rnn.config import CellConfig, Product
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
-from jitgen.runtime.machine import arrays, cache, dispatch, threads, tuning
-from jitgen.runtime.machine.arrays import Array, address
+from jitgen.runtime.machine import cache, dispatch, threads, tuning
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
-from jitgen.runtime.machine.steps import Steps
-from jitgen.runtime.ops.rnn.rows import ENDLESS, RowOrder
-from jitgen.runtime.ops.rnn.schedule import MOST_PARTIALS, Schedule, backward_schedule, waves
+from jitgen.runtime.machine.sharing import slices
+from jitgen.runtime.machine.steps import Steps, View
+from jitgen.runtime.machine.symbols import larger, smaller
+from jitgen.runtime.ops.rnn import sweep
+from jitgen.runtime.ops.rnn.inputs import Layout, sequence_layout
+from jitgen.runtime.ops.rnn.rows import RowOrder
+from jitgen.runtime.ops.rnn.schedule import (
+    MOST_PARTIALS,
+    Schedule,
+    backward_schedule,
+    step_cost,
+    waves,
+)
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
-from jitgen.runtime.ops.rnn.sweep import SequenceAt, run_teams
-from jitgen.runtime.ops.rnn.weights import Weights, rows_of
+from jitgen.runtime.ops.rnn.sweep import SequenceAt
+
+_FLOAT32 = NUMPY_TYPES[F32]
+_SweepWeights = tuple[int, int, int, int]
 
 
-def by_direction(spec: Spec, sequence: Array) -> list[Array]:
-    """Each direction's part of a layer's output: a half of it, or all of a sum."""
-    width = spec.cell.outputs
-    if sequence.shape[-1] == width:
-        return [sequence] * spec.directions
-    return [sequence[..., :width], sequence[..., width:]]
+@cache.planned
+def launch(spec: Spec) -> Launch:
+    """Of `plan`, for rows of one length. It serves any weights, as training keeps changing them."""
+
+    def plan_equal_rows(steps: Steps, dy: View, *arguments: Any) -> Any:
+        layout = sequence_layout(spec, dy)
+        order = RowOrder(layout.steps, int(layout.rows), None)
+        return plan(spec, layout, order, steps, dy, *arguments)
+
+    return Launch(plan_equal_rows)
 
 
-class _BackwardSweep(NamedTuple):
-    layer: int
+def plan(
+    spec: Spec,
+    layout: Layout,
+    order: RowOrder,
+    steps: Steps,
+    dy: View,
+    d_finals: Sequence[View | None],
+    workspace: int,
+    weights: Sequence[_SweepWeights],
+    input_gradient: bool,
+) -> tuple[View | None, tuple[View, ...], View | None, tuple[View, ...]]:
+    """The gradients of the input, the states, the attention and the parameters.
+
+    States are as the kernels hold them, and `weights` is `Weights.transposed`.
+    """
+
+    def gradient(shape: tuple[int, ...], *, zeros: bool) -> View:
+        view = steps.empty(shape, _FLOAT32)
+        if zeros:
+            steps.clear(view.address, view.size * F32.size)
+        return view
+
+    dx = d_attention = None
+    if input_gradient:
+        dx = gradient(layout.shape(spec.cell.inputs), zeros=order.has_padding)
+    if spec.cell.attention:
+        d_attention = gradient(layout.shape(), zeros=True)
+    has_gaps = not order.slots or spec.cell.graph.skips_products
+    params = {name: gradient(n, zeros=has_gaps) for name, n in spec.parameter_shapes().items()}
+    sweeps = spec.layers * spec.directions
+    d_states = tuple(gradient((sweeps, order.rows, n), zeros=False) for n in spec.state_widths)
+    states = [state.address for state in d_states]
+    sweep.start_states(steps, d_finals, states, spec, order.rows)
+    if order.slots:
+        records = sweep.records_in(spec, workspace, order.slots)
+        scores = SequenceAt.of(layout, d_attention)
+        stack = _Stack(spec, order, weights, records, states, scores, params)
+        _run_stack(steps, stack, SequenceAt.of(layout, dy), SequenceAt.of(layout, dx))
+    return dx, d_states, d_attention, tuple(params.values())
+
+
+class _Stack(NamedTuple):
+    spec: Spec
+    order: RowOrder
+    weights: Sequence[_SweepWeights]  # for each sweep
+    records: Sequence[int]  # likewise
+    d_states: Sequence[int]
+    d_attention: SequenceAt
+    params: dict[str, View]
+
+
+class _Sweep(NamedTuple):
     direction: int
-    records: int
-    dy: Array
-    dx: Array | None
+    dy: SequenceAt
+    dx: SequenceAt
     add_to_dx: bool
-    d_attention: Array | None
 
 
-class _BackwardPlan(NamedTuple):
+def _run_stack(steps: Steps, stack: _Stack, dy: SequenceAt, dx: SequenceAt) -> None:
+    spec = stack.spec
+    runs = [_LayerRun(steps, stack, layer) for layer in range(spec.layers)]
+    run_bytes = functools.reduce(larger, (run.scratch_bytes for run in runs))
+    between, scratch = sweep.between_layers(steps, spec, stack.order, run_bytes)
+    for layer in reversed(range(spec.layers)):
+        below = between[layer - 1] if layer else dx
+        is_separate = layer > 0 and not spec.mix_directions
+        d_inputs = below.halves(spec.cell.outputs * F32.size if is_separate else 0)
+        d_outputs = sweep.outputs_in(spec, dy, F32, layer)
+        for n in range(spec.directions):
+            adds = n > 0 and not is_separate
+            runs[layer].run(_Sweep(n, d_outputs[n], d_inputs[n], adds), scratch)
+        dy = below
+
+
+class _Scheduled(NamedTuple):
     function: Function
     schedule: Schedule
-    scratch_bytes: int  # of one group
+    scratch: backward_products.ScratchSizes  # of one group
     sums_offsets: list[int]
-    carry_offsets: dict[str, int]
-    carry_length: int
-    record_bytes: int
     totals: list[tuple[Function, int]]  # for each product, with its number of panels
 
 
 @cache.planned
-def _plan(
-    cell: CellConfig, target: Target, steps: int, rows: int, unpadded: bool, thread_count: int
-) -> _BackwardPlan:
-    schedule = backward_schedule(cell, target.isa, steps, rows, thread_count)
-    longest = backward_schedule(cell, target.isa, ENDLESS, rows, thread_count)
-    return _BackwardPlan(
-        cache.load(
-            backward.generate,
-            BackwardConfig(cell, max(schedule.members, longest.members) > 1, unpadded),
-            target,
-        ),
-        schedule,
-        backward.scratch_bytes(cell, target.isa, schedule.chunk_slots(steps), schedule.members),
-        backward.sums_offsets(cell, target.isa),
-        *backward.carry_offsets(cell),
-        cell.record().stride,
+def _scheduled(
+    cell: CellConfig, target: Target, rows: int, unpadded: bool, worth: int, available: int
+) -> _Scheduled:
+    # The kernel for a team also runs alone, so that a new length never needs new code.
+    own, longest = (backward_schedule(cell, target.isa, rows, n) for n in (worth, available))
+    config = BackwardConfig(cell, max(own.members, longest.members) > 1, unpadded)
+    return _Scheduled(
+        cache.load(backward.generate, config, target),
+        own,
+        backward_products.scratch_sizes(cell, target.isa, own.members),
+        backward_products.sums_offsets(cell, target.isa),
         [
             (cache.load(weight_gradient.generate_total, sums, target), sums.panels)
             for sums in (cell.gradient_sums(product, target.isa) for product in cell.products)
@@ -80,141 +153,115 @@ def _plan(
     )
 
 
-class Backprop:
-    """Fills `params`. `d_states` starts as the final states' gradients, and ends as the first's."""
+class _LayerRun:
+    """Its scratch holds the partial weight gradients, and then that of each group of rows."""
 
-    def __init__(
-        self, weights: Weights, order: RowOrder, d_states: list[Array], params: dict[str, Array]
-    ) -> None:
-        self._weights, self._order, self._d_states, self._params = weights, order, d_states, params
-        self._spec, self._target = weights.spec, dispatch.target()
-        self._slot_table = order.slot_table()
+    def __init__(self, steps: Steps, stack: _Stack, layer: int) -> None:
+        self._steps, self._stack, self._layer = steps, stack, layer
+        self._cell, order, available = stack.spec.cell_of(layer), stack.order, threads.usable()
+        worth = tuning.threads_worth(2 * order.steps * step_cost(self._cell, order.rows), available)
+        self._function, self._schedule, sizes, self._sums_offsets, self._totals = _scheduled(
+            self._cell, dispatch.target(), order.rows, order.unpadded, worth, available
+        )
+        self._chunk_slots = self._schedule.chunk_slots(order.steps)
+        self._groups = order.groups(self._schedule.groups, self._chunk_slots)
+        self._partials = min(len(self._groups), MOST_PARTIALS)
+        self._sums_bytes = self._partials * self._sums_offsets[-1]
+        self._group_bytes = sizes.nbytes(max(map(len, self._groups)), self._chunk_slots)
+        self.scratch_bytes = self._sums_bytes + self._schedule.at_once * self._group_bytes
 
-    def run(
-        self, records: Sequence[int], dy: Array, dx: Array | None, d_attention: Array | None
-    ) -> None:
-        spec, order = self._spec, self._order
-        for layer in reversed(range(spec.layers)):
-            separate = layer > 0 and not spec.mix_directions
-            width = spec.cell_of(layer).inputs * (spec.directions if separate else 1)
-            below = arrays.aligned_empty(order.sequence_shape(width), "f4") if layer else dx
-            for direction, d_output in enumerate(by_direction(spec, dy)):
-                d_input = below
-                if separate and below is not None:
-                    d_input = by_direction(spec, below)[direction]
-                sweep = _BackwardSweep(
-                    layer,
-                    direction,
-                    records[layer * spec.directions + direction],
-                    d_output,
-                    d_input,
-                    add_to_dx=direction > 0 and not separate,
-                    d_attention=None if d_attention is None else np.zeros_like(d_attention),
-                )
-                self._sweep(sweep)
-                if d_attention is not None:
-                    d_attention += sweep.d_attention
-            if below is not None:
-                dy = below
+    def run(self, this: _Sweep, scratch: int) -> None:
+        steps, stack, ending = self._steps, self._stack, suffix(self._layer, this.direction)
+        d_diagonals = None  # each row's own
+        if width := self._cell.graph.diagonals * self._cell.units:
+            d_diagonals = steps.empty((stack.order.rows, width), _FLOAT32)
+            steps.clear(d_diagonals.address, d_diagonals.size * F32.size)
+        steps.clear(scratch, self._sums_bytes)
+        self._time_loop(this, scratch, d_diagonals.address if d_diagonals else 0)
+        self._total(scratch, ending)
+        if d_diagonals:
+            steps.after(_sum_rows, d_diagonals, stack.params["weight_ch" + ending])
 
-    def _sweep(self, sweep: _BackwardSweep) -> None:
-        cell, order = self._spec.cell_of(sweep.layer), self._order
-        plan = _plan(cell, self._target, order.steps, order.rows, order.unpadded, threads.usable())
-        carries = arrays.aligned_empty((order.rows, plan.carry_length), np.float32)
-        carries.fill(0)
+    def _time_loop(self, this: _Sweep, sums: int, d_diagonals: int) -> None:
+        steps, stack, cell, schedule = self._steps, self._stack, self._cell, self._schedule
+        order, position = stack.order, self._layer * stack.spec.directions + this.direction
+        slot_table = steps.keep(order.slot_table())
+        steps.keep(order.table)
 
-        def carried(name: str, width: int) -> Array:
-            return carries[:, plan.carry_offsets[name] :][:, :width]
-
-        index = sweep.layer * self._spec.directions + sweep.direction
-        d_states = {name: states[index] for name, states in zip("hc", self._d_states)}
-        for name, d_state in d_states.items():
-            carried(name, d_state.shape[-1])[...] = d_state
-        groups = order.groups(plan.schedule.groups, plan.schedule.chunk_slots(order.steps))
-        partials = min(len(groups), MOST_PARTIALS)
-        sums = arrays.take_scratch(partials * plan.sums_offsets[-1])
-        sums[: partials * plan.sums_offsets[-1]] = 0
-        self._time_loop(plan, sweep, groups, carries, address(sums))
-        self._total(plan, sweep, address(sums), partials)
-        arrays.return_scratch(sums)
-        for name, d_state in d_states.items():
-            d_state[...] = carried(name, d_state.shape[-1])
-        if cell.graph.diagonals:
-            d_diagonals = self._params["weight_ch" + suffix(sweep.layer, sweep.direction)]
-            _reductions().sum(carried("diagonals", len(d_diagonals)), axis=0, out=d_diagonals)
-
-    def _time_loop(
-        self,
-        plan: _BackwardPlan,
-        sweep: _BackwardSweep,
-        groups: list[range],
-        carries: Array,
-        sums: int,
-    ) -> None:
-        order, schedule, (layer, direction) = self._order, plan.schedule, sweep[:2]
-        products = self._spec.cell_of(layer).products[sweep.dx is None :]
-        packed = {
-            p.name: address(self._weights.transposed(self._target, layer, direction, p))
-            for p in products
-        }
-        diagonals = self._weights.diagonals(layer, direction)
-
-        def arguments(group: int, first_step: int, scratch: int) -> BackwardArguments:
-            rows = groups[group]
+        def arguments(group: int, span: tuple[int, int], scratch: int) -> BackwardArguments:
+            rows = self._groups[group]
+            row = position * order.rows + rows.start
+            d_h, d_c = (stack.d_states[n] + row * cell.state_widths[n] * F32.size for n in (0, -1))
             return BackwardArguments(
-                *SequenceAt.of(sweep.dy),
-                *SequenceAt.of(sweep.dx),
-                *SequenceAt.of(sweep.d_attention),
-                carries=address(carries) + rows.start * carries.strides[0],
-                records=sweep.records + rows.start * plan.record_bytes,
-                slot_table=address(self._slot_table),
-                sums=sums + group % MOST_PARTIALS * plan.sums_offsets[-1],
-                add_to_dx=sweep.add_to_dx,
-                input_weights=packed.get("input", 0),
-                hidden_weights=packed.get("hidden", 0),
-                second_weights=packed.get("candidate") or packed.get("projection", 0),
-                diagonals=0 if diagonals is None else address(diagonals),
+                *this.dy,
+                *this.dx,
+                *stack.d_attention,
+                *stack.weights[position],
+                d_h=d_h,
+                d_c=d_c,
+                d_diagonals=d_diagonals + rows.start * cell.graph.diagonals * cell.units * F32.size,
+                records=stack.records[position] + rows.start * cell.record().stride,
+                slot_table=0 if slot_table is None else address(slot_table),
+                batch_rows=order.rows,
+                sums=sums + group % MOST_PARTIALS * self._sums_offsets[-1],
+                add_to_dx=this.add_to_dx,
                 row_table=order.entry(rows.start),
                 rows=len(rows),
                 steps=order.steps,
-                first_step=first_step,
-                stop_step=min(first_step + schedule.slice_steps, order.length(rows.start)),
-                reverse=self._spec.runs_backward(direction),
+                first_step=span[0],
+                stop_step=smaller(span[1], order.length(rows.start)),
+                reverse=stack.spec.runs_backward(this.direction),
                 scratch=scratch,
-                chunk_slots=schedule.chunk_slots(order.steps),
+                chunk_slots=self._chunk_slots,
                 members=schedule.members,
                 yield_function=YIELD_FUNCTION,
             )
 
-        with Steps() as steps:
-            scratch = steps.scratch(schedule.at_once * plan.scratch_bytes)
-            for wave in waves(range(len(groups)), schedule.at_once):
-                starts = [scratch + n * plan.scratch_bytes for n in range(len(wave))]
-                length = order.length(groups[wave[0]].start)
-                for step in reversed(range(0, length, schedule.slice_steps)):
-                    for start in starts:
-                        steps.clear(start, schedule.members * BOARD_BYTES_PER_MEMBER)
-                    tasks = [arguments(group, step, start) for group, start in zip(wave, starts)]
-                    run_teams(steps, plan.function, tasks, schedule.members, tuning.SLICE_COST)
+        for wave in waves(range(len(self._groups)), schedule.at_once):
+            starts = [sums + self._sums_bytes + n * self._group_bytes for n in range(len(wave))]
+            length = order.length(self._groups[wave[0]].start)
+            for span in reversed([*slices(length, schedule.slice_steps)]):
+                for start in starts:
+                    steps.clear(start, schedule.members * BOARD_BYTES_PER_MEMBER)
+                tasks = [arguments(group, span, start) for group, start in zip(wave, starts)]
+                sweep.run_teams(steps, self._function, tasks, schedule, span)
 
-    def _total(self, plan: _BackwardPlan, sweep: _BackwardSweep, sums: int, partials: int) -> None:
-        cell, ending = self._spec.cell_of(sweep.layer), suffix(sweep.layer, sweep.direction)
-        partial_bytes = plan.sums_offsets[-1]
-        parts = tuning.threads_worth(2 * partials * partial_bytes, threads.usable())
+    def _total(self, sums: int, ending: str) -> None:
+        """Add up the partial sums."""
+        steps, params, cost = self._steps, self._stack.params, 2 * self._sums_bytes
+        parts = tuning.threads_worth(cost, threads.usable())
         for product, offset, (function, panels) in zip(
-            cell.products, plan.sums_offsets, plan.totals
+            self._cell.products, self._sums_offsets, self._totals
         ):
-            whole_weight = self._params[f"weight_{product.parameter}{ending}"]
-            whole_bias = self._params.get(f"bias_{product.parameter}{ending}")
-            if whole_bias is None:
-                whole_bias = arrays.empty(len(whole_weight), "f4")
-            d_weight, d_bias = rows_of(whole_weight, product), rows_of(whole_bias, product)
-            shared = sums + offset, partials, partial_bytes, address(d_weight), address(d_bias)
-            bounds = [panels * part // parts for part in range(parts + 1)]
-            threads.run(function, [function.pack(*shared, *share) for share in pairwise(bounds)])
-            if len(product.runs) > 1:  # those were copies
-                rows = np.r_[product.runs]
-                whole_weight[rows], whole_bias[rows] = d_weight, d_bias
+            weight, bias = (
+                params.get(f"{n}_{product.parameter}{ending}") for n in ("weight", "bias")
+            )
+            with (
+                _dense_rows(steps, weight, product, product.depth) as d_weight,
+                _dense_rows(steps, bias, product, 1) as d_bias,
+            ):
+                shared = sums + offset, self._partials, self._sums_offsets[-1], d_weight, d_bias
+                bounds = [panels * part // parts for part in range(parts + 1)]
+                steps.run(function, [(*shared, *share) for share in pairwise(bounds)], cost)
+
+
+@contextmanager
+def _dense_rows(steps: Steps, whole: View | None, product: Product, width: int) -> Iterator[int]:
+    """Where to write a product's rows of a parameter's gradient. None discards them."""
+    row_bytes = width * F32.size
+    if whole and len(product.runs) == 1:
+        yield whole.address + product.runs[0].start * row_bytes
+        return
+    yield (source := steps.scratch(product.columns * row_bytes))
+    if whole:
+        for run in product.runs:
+            nbytes = (run.stop - run.start) * row_bytes
+            steps.copy(whole.address + run.start * row_bytes, source, nbytes)
+            source += nbytes
+
+
+def _sum_rows(rows: Array, total: Array) -> None:
+    _reductions().sum(rows, axis=0, out=total)
 
 
 @functools.cache

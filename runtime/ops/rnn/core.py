@@ -3,8 +3,8 @@
 Layers, PyTorch's operators and ONNX nodes all wrap `forward` and `backward`.
 """
 
-from functools import lru_cache
-from itertools import accumulate
+from functools import cache, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 
 from jitgen import _setup_lock
 from jitgen.dtypes import BF16, F32, DType
-from jitgen.runtime.machine import arrays
+from jitgen.runtime.machine import arrays, dispatch
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
+from jitgen.runtime.machine.launch import run_once
 from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.machine.tracing import describing
 from jitgen.runtime.ops.checks import real_array
@@ -36,7 +37,7 @@ class Gradients(NamedTuple):
 
 def workspace_bytes(spec: Spec, slots: int) -> int:
     """What training keeps of `slots` (steps times rows) inputs. It does not depend on the ISA."""
-    return slots * _record_offsets(spec)[-1]
+    return slots * sweep.record_offsets(spec)[-1]
 
 
 def forward(
@@ -74,15 +75,15 @@ def forward(
     if order.has_padding:
         y[...] = 0 if written.is_float else _converted(weights, np.zeros(1, np.float32), target)
     if order.slots:
-        x = layout.time_major(inputs.dense_rows(x, source))
+        x = inputs.dense_rows(x, source)
         operands = Operands(
-            SequenceAt.of(x),
+            SequenceAt.of(layout, x),
             source,
-            sweep.outputs_in(spec, SequenceAt.of(layout.time_major(y)), written, spec.layers - 1),
+            sweep.outputs_in(spec, SequenceAt.of(layout, y), written, spec.layers - 1),
             written,
             [*map(address, states)],
-            SequenceAt.of(scores),
-            () if workspace is None else _record_addresses(spec, workspace, order),
+            SequenceAt.of(layout, scores),
+            () if workspace is None else sweep.records_in(spec, address(workspace), order.slots),
         )
         with Steps() as steps, describing((x, *states)):
             sweep.run_stack(steps, weights, order, operands)
@@ -118,31 +119,29 @@ def backward(
     shape = layout.shape(spec.outputs)
     if dy is None:
         dy = np.broadcast_to(np.zeros(spec.outputs, np.float32), shape)
-    d_output = layout.time_major(inputs.dense_rows(inputs.shaped("dy", dy, shape), F32))
-    d_states = [order.sort(state) for state in inputs.fresh_states("d_h_n", spec, layout, d_h_n)]
+    dy = inputs.dense_rows(inputs.shaped("dy", dy, shape), F32)
+    d_finals: tuple[Array | None, ...] = (None,) * len(spec.state_widths)
+    if d_h_n is not None:
+        d_finals = tuple(map(order.sort, inputs.fresh_states("d_h_n", spec, layout, d_h_n)))
+    tables = weights.transposed(dispatch.target(), input_gradient)
+    arguments = dy, d_finals, address(workspace), tables.addresses, input_gradient
 
-    dx = arrays.empty(layout.shape(spec.cell.inputs), np.float32) if input_gradient else None
-    if dx is not None and order.has_padding:
-        dx.fill(0)
-    d_attention = np.zeros(layout.shape(), np.float32) if spec.cell.attention else None
-    shapes = spec.parameter_shapes()
-    params = {name: arrays.empty(shape, np.float32) for name, shape in shapes.items()}
-    if not order.slots or spec.cell.graph.skips_products:
-        for gradient in params.values():
-            gradient.fill(0)
-    if order.slots:
-        with _setup_lock:  # inference need not wait for this
-            from jitgen.runtime.ops.rnn.backprop import Backprop
+    backprop = _backprop()
+    if order.lengths is None:
+        results = backprop.launch(spec).run(*arguments)
+    else:
+        results = run_once(partial(backprop.plan, spec, layout, order), *arguments)
+    dx, d_states, d_attention, params = results
+    d_hx = layout.caller_states(spec, [*map(order.unsort, d_states)], NUMPY_TYPES[F32])
+    return Gradients(dx, d_hx, d_attention, dict(zip(spec.parameter_shapes(), params)))
 
-        with describing((d_output, *d_states)):
-            Backprop(weights, order, d_states, params).run(
-                _record_addresses(spec, workspace, order),
-                d_output,
-                None if dx is None else layout.time_major(dx),
-                None if d_attention is None else layout.time_major(d_attention),
-            )
-    d_hx = layout.caller_states(spec, [order.unsort(state) for state in d_states], NUMPY_TYPES[F32])
-    return Gradients(dx, d_hx, d_attention, params)
+
+@cache
+def _backprop() -> ModuleType:
+    """Inference need not wait for its imports."""
+    with _setup_lock:
+        from jitgen.runtime.ops.rnn import backprop
+    return backprop
 
 
 def check_trainable(spec: Spec) -> None:
@@ -158,18 +157,6 @@ def _check_workspace(spec: Spec, workspace: Array, order: RowOrder) -> None:
     needed = workspace_bytes(spec, order.slots)
     if workspace.nbytes < needed or not workspace.flags.c_contiguous:
         raise ValueError(f"workspace must be {needed} contiguous bytes; got {workspace.nbytes}")
-
-
-@lru_cache(maxsize=256)
-def _record_offsets(spec: Spec) -> tuple[int, ...]:
-    """For one slot: where each layer and direction's records start, and then where all end."""
-    strides = [spec.cell_of(layer).record().stride for layer in range(spec.layers)]
-    return 0, *accumulate(stride for stride in strides for _ in range(spec.directions))
-
-
-def _record_addresses(spec: Spec, workspace: Array, order: RowOrder) -> list[int]:
-    start = address(workspace)
-    return [start + order.slots * offset for offset in _record_offsets(spec)]
 
 
 def _can_write(out: Array | None, *read: Array | None) -> bool:

@@ -41,6 +41,13 @@ class Layout(NamedTuple):
             return sequence[:, None]
         return sequence.swapaxes(0, 1) if self.batch_first else sequence
 
+    def strides(self, sequence: Array | View) -> tuple[int, int]:
+        """The bytes between steps, and between rows."""
+        if not self.batched or self.batch_sizes is not None:
+            return sequence.strides[0], 0
+        first, second = sequence.strides[:2]
+        return (second, first) if self.batch_first else (first, second)
+
     def state_shape(self, spec: Spec, width: int) -> tuple[int, ...]:
         sweeps = spec.layers * spec.directions
         return (sweeps, self.rows, width) if self.batched else (sweeps, width)
@@ -82,6 +89,10 @@ def layout_of(spec: Spec, x: Array | View, name: str = "x") -> Layout:
             f"{name} must have shape ({axes}, {spec.cell.inputs}) or (steps, {spec.cell.inputs}); "
             f"got {x.shape}"
         )
+    return sequence_layout(spec, x)
+
+
+def sequence_layout(spec: Spec, x: Array | View) -> Layout:
     if x.ndim == 2:
         return Layout(x.shape[0], 1, False, spec.batch_first)
     steps, rows = x.shape[1::-1] if spec.batch_first else x.shape[:2]
@@ -165,7 +176,7 @@ def checked_lengths(layout: Layout, lengths: ArrayLike | None) -> Array | None:
 
 
 def checked_attention(spec: Spec, layout: Layout, attention: ArrayLike | None) -> Array | None:
-    """Float32, `(steps, rows)`."""
+    """As float32."""
     if attention is None:
         if spec.cell.attention:
             raise TypeError(f"an AUGRU needs attention, of shape {layout.shape()}")
@@ -175,9 +186,7 @@ def checked_attention(spec: Spec, layout: Layout, attention: ArrayLike | None) -
     array = real_array("attention", attention)
     if array.shape == layout.shape(1):
         array = array[..., 0]
-    return layout.time_major(
-        shaped("attention", array, layout.shape()).astype(np.float32, copy=False)
-    )
+    return shaped("attention", array, layout.shape()).astype(np.float32, copy=False)
 
 
 def checked_out(out: object, shape: tuple[int, ...], dtype: DType) -> Array:

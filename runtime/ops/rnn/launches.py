@@ -3,14 +3,15 @@
 A frame takes the kernel a few microseconds, which planning in Python would multiply.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jitgen.dtypes import F32, DType
-from jitgen.runtime.machine.arrays import NUMPY_TYPES
+from jitgen.runtime.machine import cache, dispatch
+from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.ops.axes import overlap
@@ -34,20 +35,68 @@ class Launches:
         self.step = Launch(partial(_plan_step, weights))
 
 
-def start_states(
-    steps: Steps, given: Sequence[View | None], addresses: Sequence[int], spec: Spec, rows: int
-) -> None:
-    """Fill the kernels' states from dense float32 arrays. None stands for zeros."""
-    for state, start, width in zip(given, addresses, spec.state_widths, strict=True):
-        nbytes = spec.layers * spec.directions * rows * width * F32.size
-        if state is None:
-            steps.clear(start, nbytes)
-        else:
-            steps.copy(start, state.address, nbytes)
+def record(weights: Weights, x: Array, hx: Any, attention: Any, workspace: Array) -> Any:
+    """`core.forward` with a workspace, which is of the right size, for rows of one length."""
+    if are_arrays(hx, attention):
+        packed = weights.worth_packing(x.size // weights.spec.cell.inputs)
+        tables = weights.tables(dispatch.target(), packed)
+        arguments = x, hx, attention, address(workspace), packed, tables.addresses
+        if results := _recording(weights.spec).run(*arguments):
+            return results
+    return core.forward(weights, x, hx, None, attention, workspace=workspace)
+
+
+def are_arrays(hx: Any, attention: Any) -> bool:
+    """Whether a launch can take them."""
+    for value in (attention, *hx) if type(hx) is tuple else (attention, hx):
+        if value is not None and type(value) is not np.ndarray:
+            return False
+    return True
+
+
+@cache.planned
+def _recording(spec: Spec) -> Launch:
+    """It serves any weights, as training keeps changing them. It gives False for a call too odd."""
+
+    def plan(
+        steps: Steps,
+        x: View,
+        hx: Any,
+        attention: View | None,
+        workspace: int,
+        packed: bool,
+        tables: tuple[int, ...],
+    ) -> Any:
+        def run(order: RowOrder, operands: Operands) -> None:
+            operands = operands._replace(records=sweep.records_in(spec, workspace, order.slots))
+            sweep.run_on_tables(steps, spec, packed, tables, order, operands)
+
+        return _plan_sequences(spec, steps, x, hx, attention, run) or False
+
+    return Launch(plan)
 
 
 def _plan_call(weights: Weights, steps: Steps, x: View, hx: Any, attention: View | None) -> Any:
-    spec = weights.spec
+    run = partial(sweep.run_stack, steps, weights)
+    if not (results := _plan_sequences(weights.spec, steps, x, hx, attention, run)):  # errors too
+        return steps.after(core.forward, weights, x, hx, None, attention)
+    y, h_n = results
+    if not weights.spec.quantized_state:
+        return y, h_n
+    h, *others = h_n if type(h_n) is tuple else (h_n,)
+    quantized = steps.after(core.quantized_h, weights, h)
+    return y, (quantized, *others) if others else quantized
+
+
+def _plan_sequences(
+    spec: Spec,
+    steps: Steps,
+    x: View,
+    hx: Any,
+    attention: View | None,
+    run: Callable[[RowOrder, Operands], None],
+) -> tuple[View, Any] | None:
+    """The output and the final states, or None if the call needs `core.forward`."""
     layout = inputs.layout_of(spec, x)
     source, target = inputs.sequence_types(spec, x.dtype)
     given = hx if type(hx) is tuple else (hx,) if hx is not None else (None,) * spec.cell.states
@@ -61,27 +110,25 @@ def _plan_call(weights: Weights, steps: Steps, x: View, hx: Any, attention: View
         and all(s is None or (s.shape == n and _is_float(s.dtype)) for s, n in zip(given, shapes))
         and _fits(spec, attention, layout.shape())
     )
-    if not is_plain:  # errors too
-        return steps.after(core.forward, weights, x, hx, None, attention)
+    if not is_plain:
+        return None
 
     y = steps.aligned_empty(layout.shape(spec.outputs), NUMPY_TYPES[target])
     finals = [steps.empty(shape, _FLOAT32) for shape in shapes]
     states = [final.address for final in finals]
-    start_states(steps, [s and _dense(steps, s) for s in given], states, spec, layout.rows)
+    sweep.start_states(steps, [s and _dense(steps, s) for s in given], states, spec, layout.rows)
     operands = Operands(
-        _time_major(layout, _dense_rows(steps, x, source)),
+        SequenceAt.of(layout, _dense_rows(steps, x, source)),
         source,
-        sweep.outputs_in(spec, _time_major(layout, y), target, spec.layers - 1),
+        sweep.outputs_in(spec, SequenceAt.of(layout, y), target, spec.layers - 1),
         target,
         states,
-        _time_major(layout, attention) if attention else SequenceAt(),
+        SequenceAt.of(layout, attention),
     )
-    sweep.run_stack(steps, weights, RowOrder(layout.steps, int(layout.rows), None), operands)
+    run(RowOrder(layout.steps, int(layout.rows), None), operands)
     h_n: list[Any] = finals
     if target.is_float and target != F32:
         h_n = [steps.after(np.ndarray.astype, final, y.dtype) for final in finals]
-    if spec.quantized_state:
-        h_n = [steps.after(core.quantized_h, weights, finals[0]), *finals[1:]]
     return y, tuple(h_n) if len(h_n) > 1 else h_n[0]
 
 
@@ -102,7 +149,7 @@ def _plan_step(
 
     def located(view: View) -> SequenceAt:
         if view.ndim == 3 or layout.steps != 1:
-            return _time_major(layout, view)
+            return SequenceAt.of(layout, view)
         return SequenceAt(view.address, 0, view.strides[0])
 
     if x.size:
@@ -156,12 +203,3 @@ def _dense(steps: Steps, state: View) -> View:
 def _dense_rows(steps: Steps, x: View, dtype: DType) -> View:
     wanted = NUMPY_TYPES[dtype]
     return x if inputs.has_dense_rows(x, wanted) else steps.converted(x, wanted)
-
-
-def _time_major(layout: Layout, sequence: View) -> SequenceAt:
-    if not layout.batched:
-        return SequenceAt(sequence.address, sequence.strides[0], 0)
-    first, second = sequence.strides[:2]
-    return SequenceAt(
-        sequence.address, *((second, first) if layout.batch_first else (first, second))
-    )

@@ -17,7 +17,7 @@ from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.ops.checks import as_float, flag
 from jitgen.runtime.ops.rnn import core, pullback, quantize, state_dict
 from jitgen.runtime.ops.rnn.inputs import States
-from jitgen.runtime.ops.rnn.launches import Launches
+from jitgen.runtime.ops.rnn.launches import Launches, are_arrays
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec, type_named
 from jitgen.runtime.ops.rnn.state_dict import StateDict
 from jitgen.runtime.ops.rnn.stream import Stream
@@ -107,12 +107,8 @@ class _Layer:
     ) -> tuple[Array, Any]:
         """Run whole sequences, and return the outputs and the final states."""
         launches = self._launches
-        if lengths is None and out is None and type(x) is np.ndarray:
-            for value in (attention, *hx) if type(hx) is tuple else (attention, hx):
-                if value is not None and type(value) is not np.ndarray:
-                    break
-            else:
-                return launches.call.run(x, hx, attention)  # type: ignore[no-any-return]
+        if lengths is None and out is None and type(x) is np.ndarray and are_arrays(hx, attention):
+            return launches.call.run(x, hx, attention)  # type: ignore[no-any-return]
         return core.forward(launches.weights, x, hx, lengths, attention, out)
 
     def vjp(

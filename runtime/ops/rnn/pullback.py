@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops.checks import real_array
-from jitgen.runtime.ops.rnn import core, inputs
+from jitgen.runtime.ops.rnn import core, inputs, launches
 from jitgen.runtime.ops.rnn.inputs import States
 from jitgen.runtime.ops.rnn.weights import Weights
 
@@ -34,7 +34,7 @@ class Pullback:
         if workspace is None:
             workspace = arrays.take_scratch(self._workspace_bytes)
             x, hx, attention = self._replay
-            core.forward(self._weights, x, hx, self._lengths, attention, workspace=workspace)
+            _record(self._weights, x, hx, self._lengths, attention, workspace)
         result = core.backward(self._weights, workspace, self._layout, self._lengths, dy, d_h_n)
         if workspace is not self._workspace:
             arrays.return_scratch(workspace)
@@ -67,4 +67,12 @@ def vjp(
         return outputs, pullback
     workspace = pullback._workspace = arrays.take_scratch(pullback._workspace_bytes)
     weakref.finalize(pullback, arrays.return_scratch, workspace)
-    return core.forward(weights, x, hx, lengths, attention, workspace=workspace), pullback
+    return _record(weights, x, hx, lengths, attention, workspace), pullback
+
+
+def _record(
+    weights: Weights, x: Array, hx: States, lengths: Array | None, attention: Any, workspace: Array
+) -> Any:
+    if lengths is None:
+        return launches.record(weights, x, hx, attention, workspace)
+    return core.forward(weights, x, hx, lengths, attention, workspace=workspace)

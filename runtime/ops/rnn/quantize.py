@@ -130,7 +130,8 @@ def observed_ranges(
     layout = inputs.layout_of(spec, x, "calibration_input")
     lengths = inputs.checked_lengths(layout, lengths)
     states = inputs.fresh_states("hx", spec, layout, hx)
-    attention = inputs.checked_attention(spec, layout, attention)
+    if (attention := inputs.checked_attention(spec, layout, attention)) is not None:
+        attention = layout.time_major(attention)
     running = np.arange(layout.steps)[:, None] < (layout.steps if lengths is None else lengths)
     sources = [layout.time_major(inputs.dense_rows(x, F32))] * spec.directions
     running = np.broadcast_to(running, sources[0].shape[:2])

@@ -8,7 +8,7 @@ import numpy as np
 from jitgen.kernels.rnn.batch import ROW_ENTRY_BYTES
 from jitgen.runtime.machine.arrays import Array, address
 
-ENDLESS = 2**62
+_ENDLESS = 2**62
 _KEPT_ROWS = 4096
 
 
@@ -31,10 +31,6 @@ class RowOrder:
     def has_padding(self) -> bool:
         return not self.unpadded and self.slots < self.steps * self.rows
 
-    def sequence_shape(self, width: int) -> tuple[int, int, int]:
-        """Of a sequence as the kernels address it."""
-        return (self.slots, 1, width) if self.unpadded else (self.steps, self.rows, width)
-
     def entry(self, rank: int) -> int:
         """The address of the kernel's `row_table`, from this row on."""
         return address(self.table) + rank * ROW_ENTRY_BYTES
@@ -55,12 +51,11 @@ class RowOrder:
             for start in range(first, stop, most_rows)
         ]
 
-    def slot_table(self) -> Array:
-        """How many rows and steps come before each step."""
-        steps = np.arange(self.steps, dtype=np.int64)
+    def slot_table(self) -> Array | None:
+        """How many slots come before each step, unless the rows are equally long."""
         if self.order is None:
-            return steps * self.rows
-        running = np.searchsorted(-self.table[:, 1], -steps).astype(np.int64)
+            return None
+        running = np.searchsorted(-self.table[:, 1], -np.arange(self.steps)).astype(np.int64)
         return np.cumsum(running) - running
 
     def sort(self, states: Array) -> Array:
@@ -72,7 +67,7 @@ class RowOrder:
 
 
 def _equal_rows(rows: int) -> Array:
-    table = np.full((rows, 2), ENDLESS, np.int64)
+    table = np.full((rows, 2), _ENDLESS, np.int64)
     table[:, 0] = np.arange(rows)
     return table
 

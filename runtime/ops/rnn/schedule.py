@@ -74,7 +74,7 @@ def forward_schedule(
     return Schedule(groups, group_rows, members, at_once, chunk_steps, slice_steps)
 
 
-def backward_schedule(cell: CellConfig, isa: Isa, steps: int, rows: int, threads: int) -> Schedule:
+def backward_schedule(cell: CellConfig, isa: Isa, rows: int, threads: int) -> Schedule:
     """Groups, chunks and slices order the weight gradients' sums, so they ignore `threads`."""
     light = 4 * cell.step_macs <= _LIGHT_GRADIENT_BYTES
     groups = -(-rows // (2 * _FEW_ROWS if light else _MANY_ROWS))
@@ -82,7 +82,6 @@ def backward_schedule(cell: CellConfig, isa: Isa, steps: int, rows: int, threads
         groups += groups % 2
     group_rows = -(-rows // groups)
     chunk_steps = max(1, _GRADIENT_SLOTS // group_rows)
-    threads = tuning.threads_worth(2 * steps * step_cost(cell, rows), threads)
     at_once = min(threads, groups, MOST_PARTIALS) if light else 1
     members = _members(cell, isa, group_rows, threads // at_once)
     slice_steps = _slice_steps(cell, group_rows, passes=2)

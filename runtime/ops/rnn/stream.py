@@ -110,7 +110,8 @@ class Stream:
         if attention is not None and layout.steps == 1:
             scores = real_array("attention", attention).reshape(-1)
             attention = inputs.shaped("attention", scores, (rows,)).reshape(layout.shape())
-        return inputs.checked_attention(spec, layout, attention)
+        checked = inputs.checked_attention(spec, layout, attention)
+        return None if checked is None else layout.time_major(checked)
 
     @property
     def _layout(self) -> inputs.Layout:

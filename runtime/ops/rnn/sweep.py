@@ -1,10 +1,12 @@
 """Running the forward kernel over a stack's layers. A *sweep* is one layer in one direction."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from jitgen.dtypes import F32, DType
-from jitgen.kernels.rnn import forward
+from jitgen.kernels.rnn import forward, forward_products
 from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import cache, dispatch, threads, tuning
@@ -13,7 +15,8 @@ from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
 from jitgen.runtime.machine.sharing import slices
-from jitgen.runtime.machine.steps import Steps, Task
+from jitgen.runtime.machine.steps import Steps, Task, View
+from jitgen.runtime.ops.rnn.inputs import Layout
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, step_cost, waves
 from jitgen.runtime.ops.rnn.spec import Spec
@@ -28,8 +31,11 @@ class SequenceAt(NamedTuple):
     row: int = 0
 
     @classmethod
-    def of(cls, time_major: Array | None) -> "SequenceAt":
-        return cls() if time_major is None else cls(address(time_major), *time_major.strides[:2])
+    def of(cls, layout: Layout, sequence: Array | View | None) -> "SequenceAt":
+        if sequence is None:
+            return cls()
+        start = sequence.address if isinstance(sequence, View) else address(sequence)
+        return cls(start, *layout.strides(sequence))
 
     def halves(self, nbytes: int) -> list["SequenceAt"]:
         return [self, self._replace(address=self.address + nbytes)]
@@ -66,10 +72,61 @@ def outputs_in(spec: Spec, y: SequenceAt, dtype: DType, layer: int) -> list[Sequ
     return y.halves(0 if spec.sums_after(layer) else spec.cell.outputs * dtype.size)
 
 
+@lru_cache(maxsize=256)
+def record_offsets(spec: Spec) -> tuple[int, ...]:
+    """For one slot: where each sweep's records start in a workspace, and then where all end."""
+    strides = [spec.cell_of(layer).record().stride for layer in range(spec.layers)]
+    return 0, *accumulate(stride for stride in strides for _ in range(spec.directions))
+
+
+def records_in(spec: Spec, workspace: int, slots: int) -> list[int]:
+    return [workspace + slots * offset for offset in record_offsets(spec)]
+
+
+def start_states(
+    steps: Steps, given: Sequence[View | None], addresses: Sequence[int], spec: Spec, rows: int
+) -> None:
+    """Fill the kernels' states from dense float32 arrays. None stands for zeros."""
+    for state, start, width in zip(given, addresses, spec.state_widths, strict=True):
+        nbytes = spec.layers * spec.directions * rows * width * F32.size
+        if state is None:
+            steps.clear(start, nbytes)
+        else:
+            steps.copy(start, state.address, nbytes)
+
+
+def between_layers(
+    steps: Steps, spec: Spec, order: RowOrder, more_bytes: int
+) -> tuple[list[SequenceAt], int]:
+    """Scratch for the output of each layer but the last, and then for so many bytes more.
+
+    The layers take turns with two sequences.
+    """
+    row_bytes = spec.cell.outputs * spec.directions * F32.size
+    step_bytes = row_bytes * (1 if order.unpadded else order.rows)
+    nbytes = _aligned(order.slots if order.unpadded else order.steps * order.rows, row_bytes)
+    count = min(2, spec.layers - 1)
+    start = steps.scratch(count * nbytes + more_bytes)
+    starts = [start + layer % 2 * nbytes for layer in range(spec.layers - 1)]
+    return [SequenceAt(own, step_bytes, row_bytes) for own in starts], start + count * nbytes
+
+
 def run_stack(steps: Steps, weights: Weights, order: RowOrder, operands: Operands) -> None:
-    spec, target = weights.spec, dispatch.target()
     packed = weights.worth_packing(order.slots)
-    tables = steps.keep(weights.tables(target, packed))
+    tables = steps.keep(weights.tables(dispatch.target(), packed))
+    run_on_tables(steps, weights.spec, packed, tables.addresses, order, operands)
+
+
+def run_on_tables(
+    steps: Steps,
+    spec: Spec,
+    packed: bool,
+    tables: Sequence[int],
+    order: RowOrder,
+    operands: Operands,
+) -> None:
+    """As `run_stack`, for a caller who keeps the weights' tables alive."""
+    target = dispatch.target()
     configs = [
         ForwardConfig(
             spec.cell_of(layer)._replace(precision=spec.cell.precision if packed else "highest"),
@@ -86,19 +143,13 @@ def run_stack(steps: Steps, weights: Weights, order: RowOrder, operands: Operand
         _LayerRun(config, target, order, 1 if spec.sums_after(layer) else spec.directions)
         for layer, config in enumerate(configs)
     ]
-    # The layers take turns to write two sequences, which the kernels' scratch follows.
-    row_bytes = spec.cell.outputs * spec.directions * F32.size
-    between = _aligned(order.slots if order.unpadded else order.steps * order.rows, row_bytes)
-    sequences = min(2, spec.layers - 1)
-    start = steps.scratch(sequences * between + max(run.scratch_bytes for run in runs))
-    scratch = start + sequences * between
-    context = steps, operands, [table.address for table in tables], scratch
+    between, scratch = between_layers(steps, spec, order, max(run.scratch_bytes for run in runs))
+    context = steps, operands, tables, scratch
 
     sources = [operands.x] * spec.directions
     for layer, run in enumerate(runs):
-        step_bytes = row_bytes * (1 if order.unpadded else order.rows)
-        y = SequenceAt(start + layer % 2 * between, step_bytes, row_bytes)
-        parts = operands.y if layer == spec.layers - 1 else outputs_in(spec, y, F32, layer)
+        is_last = layer == spec.layers - 1
+        parts = operands.y if is_last else outputs_in(spec, between[layer], F32, layer)
         sweeps = [
             _Sweep(sources[n], parts[n], layer * spec.directions + n, spec.runs_backward(n))
             for n in range(spec.directions)
@@ -109,14 +160,19 @@ def run_stack(steps: Steps, weights: Weights, order: RowOrder, operands: Operand
             adding.run(sweeps[1:], *context)
         else:
             run.run(sweeps, *context)
-        sources = [y] * spec.directions if spec.mix_directions else list(parts)
+        sources = [parts[0]] * spec.directions if spec.mix_directions else list(parts)
 
 
 def run_teams(
-    steps: Steps, function: Function, groups: Sequence[Task], members: int, cost: int
+    steps: Steps,
+    function: Function,
+    groups: Sequence[Task],
+    schedule: Schedule,
+    span: tuple[int, int],
 ) -> None:
-    """Give each group's arguments, whose last is `member`, to a team."""
-    steps.run(function, [(*group[:-1], n) for group in groups for n in range(members)], cost)
+    """Give each group's arguments, whose last is `member`, to a team, for a span of steps."""
+    tasks = [(*group[:-1], n) for group in groups for n in range(schedule.members)]
+    steps.run(function, tasks, (span[1] - span[0]) * (tuning.SLICE_COST // schedule.slice_steps))
 
 
 class _LayerRun:
@@ -139,7 +195,7 @@ class _LayerRun:
         sweeps: list[_Sweep],
         steps: Steps,
         operands: Operands,
-        tables: list[int],
+        tables: Sequence[int],
         scratch: int,
     ) -> None:
         config, order, schedule = self._config, self._order, self._schedule
@@ -173,6 +229,7 @@ class _LayerRun:
                 attention_row=operands.attention.row,
                 records=records,
                 slot_table=0 if slot_table is None else address(slot_table),
+                batch_rows=order.rows,
                 members=schedule.members,
                 yield_function=YIELD_FUNCTION,
             )
@@ -184,8 +241,7 @@ class _LayerRun:
                 for start in starts if self._team else ():
                     steps.clear(start, schedule.members * BOARD_BYTES_PER_MEMBER)
                 tasks = [arguments(*work, span, start) for work, start in zip(wave, starts)]
-                cost = (span[1] - span[0]) * (tuning.SLICE_COST // schedule.slice_steps)
-                run_teams(steps, self._function, tasks, schedule.members, cost)
+                run_teams(steps, self._function, tasks, schedule, span)
 
 
 @cache.planned
@@ -206,7 +262,7 @@ def _scheduled(
     own = schedule(single_step, worth)
     team = any(s.members > 1 for s in (own, schedule(True, first), schedule(False, available)))
     function = cache.load(forward.generate, config._replace(team=team), target)
-    return _Scheduled(function, own, team, forward.slot_bytes(config.cell, target.isa))
+    return _Scheduled(function, own, team, forward_products.slot_bytes(config.cell, target.isa))
 
 
 def _aligned(count: int, size: int) -> int:

@@ -1,7 +1,8 @@
 """A stack's parameters, and the packed forms that the kernels read."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from jitgen.dtypes import F32, S8
 from jitgen.kernels.gemm import packing
 from jitgen.kernels.gemm.matrix import Matrix, round_up
 from jitgen.kernels.rnn.config import Product
-from jitgen.kernels.rnn.forward import CellEntry, ProductEntry
+from jitgen.kernels.rnn.forward_products import CellEntry, ProductEntry
 from jitgen.runtime.machine import arrays, cache, threads, tuning
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
@@ -22,10 +23,10 @@ _UNPACKED_MACS = 2**21  # or, for small weights, on this many multiply-adds
 _pack_cell_entry, _pack_entry = layout(CellEntry).pack, layout(ProductEntry).pack
 
 
-class Table(NamedTuple):
-    """The forward kernel's `weights` argument, with the arrays that it points to."""
+class Tables(NamedTuple):
+    """What the kernels are told of each sweep's weights, with the arrays that it points to."""
 
-    address: int
+    addresses: tuple[Any, ...]  # in the order of the states
     owners: list[Array]
 
 
@@ -38,8 +39,8 @@ class Weights:
 
     def __init__(self, spec: Spec, parameters: Mapping[str, Array], *, reused: bool = True) -> None:
         self.spec, self.parameters, self._reused = spec, parameters, reused
-        self._tables: dict[tuple[Target, bool], list[Table]] = {}
-        self._transposed: dict[tuple[Target, int, int, str], Array] = {}
+        self._tables: dict[tuple[Target, bool], Tables] = {}
+        self._transposed: dict[tuple[Target, bool], Tables] = {}
 
     def worth_packing(self, slots: int) -> bool:
         cell = self.spec.cell
@@ -47,33 +48,55 @@ class Weights:
             return True
         return slots > _UNPACKED_SLOTS and slots * cell.step_macs > _UNPACKED_MACS
 
-    def tables(self, target: Target, packed: bool = True) -> list[Table]:
-        """One for each layer and direction, in the order of the states."""
+    def tables(self, target: Target, packed: bool = True) -> Tables:
+        """For each sweep, the forward kernel's argument `weights`."""
         if (tables := self._tables.get((target, packed))) is None:
-            made = [
-                self._table(target, layer, direction, packed)
-                for layer in range(self.spec.layers)
-                for direction in range(self.spec.directions)
-            ]
-            tables = self._tables.setdefault((target, packed), made)
+            made = [self._table(target, *sweep, packed) for sweep in self._sweeps()]
+            addresses = tuple(address(table) for table, *_ in made)
+            tables = self._tables.setdefault((target, packed), Tables(addresses, [*chain(*made)]))
         return tables
 
-    def transposed(self, target: Target, layer: int, direction: int, product: Product) -> Array:
-        """A product's weights, packed for the backward pass."""
-        key = target, layer, direction, product.name
-        if (packed := self._transposed.get(key)) is None:
-            matrix = self.spec.cell_of(layer).transposed_matrix(product, target.isa)
-            source = self._rows(product, suffix(layer, direction))
-            packed = self._transposed.setdefault(key, _pack(matrix, source, target, False))
-        return packed
+    def transposed(self, target: Target, input_gradient: bool) -> Tables:
+        """For each sweep, the backward kernel's arguments from `input_weights` to `diagonals`."""
+        if (tables := self._transposed.get((target, input_gradient))) is None:
+            made = [self._transposes(target, *sweep, input_gradient) for sweep in self._sweeps()]
+            addresses = tuple(tuple(map(_address, sweep)) for sweep in made)
+            owners = [array for array in chain(*made) if array is not None]
+            tables = self._transposed.setdefault(
+                (target, input_gradient), Tables(addresses, owners)
+            )
+        return tables
 
-    def diagonals(self, layer: int, direction: int) -> Array | None:
+    def _sweeps(self) -> list[tuple[int, int]]:
+        return [
+            divmod(n, self.spec.directions) for n in range(self.spec.layers * self.spec.directions)
+        ]
+
+    def _transposes(
+        self, target: Target, layer: int, direction: int, input_gradient: bool
+    ) -> list[Array | None]:
+        cell, ending = self.spec.cell_of(layer), suffix(layer, direction)
+        packed = {
+            p.name: _pack(
+                cell.transposed_matrix(p, target.isa), self._rows(p, ending), target, False
+            )
+            for p in cell.products[0 if layer or input_gradient else 1 :]
+        }
+        second = packed.get("candidate", packed.get("projection"))
+        return [
+            packed.get("input"),
+            packed.get("hidden"),
+            second,
+            self._diagonals(layer, direction),
+        ]
+
+    def _diagonals(self, layer: int, direction: int) -> Array | None:
         values = self.parameters.get("weight_ch" + suffix(layer, direction))
         return None if values is None else _plain(values, NUMPY_TYPES[F32])
 
     def _rows(self, product: Product, ending: str) -> Array:
         whole = self.parameters[f"weight_{product.parameter}{ending}"]
-        return _plain(rows_of(whole, product), NUMPY_TYPES[self.spec.cell.weights])
+        return _plain(_rows_of(whole, product), NUMPY_TYPES[self.spec.cell.weights])
 
     def _quantization(self, operand: str, layer: int) -> tuple[float, float]:
         """An operand's scale and shift."""
@@ -82,20 +105,23 @@ class Weights:
         scale, shift = self.parameters[f"{operand}_quantization_l{layer}"]
         return float(scale), float(shift)
 
-    def _table(self, target: Target, layer: int, direction: int, packed: bool) -> Table:
+    def _table(self, target: Target, layer: int, direction: int, packed: bool) -> list[Array]:
+        """The entries, and then the arrays that they point to."""
         cell, ending = self.spec.cell_of(layer), suffix(layer, direction)
-        diagonals = self.diagonals(layer, direction)
+        diagonals = self._diagonals(layer, direction)
         owners = [] if diagonals is None else [diagonals]
         entries = _pack_cell_entry(_address(diagonals), *self._quantization("hidden", layer))
         for product in cell.products:
             weights = self._rows(product, ending)
             bias = self.parameters.get(f"bias_{product.parameter}{ending}")
-            bias = np.zeros(product.columns, np.float32) if bias is None else rows_of(bias, product)
+            bias = (
+                np.zeros(product.columns, np.float32) if bias is None else _rows_of(bias, product)
+            )
             operand = "hidden" if product.name == "candidate" else product.name
             column_scales, (scale, shift) = None, self._quantization(operand, layer)
             if cell.weights == S8:
                 weight_scales = self.parameters[f"weight_{product.parameter}{ending}_scale"]
-                steps = 1 / (scale * rows_of(weight_scales, product).astype(np.float64))
+                steps = 1 / (scale * _rows_of(weight_scales, product).astype(np.float64))
                 zero = shift + 128 * (self.spec.activations == S8)  # as the GEMM's u8 operand
                 bias = bias - zero * weights.sum(axis=1, dtype=np.int64) * steps
                 column_scales = _padded(steps)
@@ -105,11 +131,10 @@ class Weights:
             pointed = weights, biases, column_scales
             entries += _pack_entry(*map(_address, pointed), scale, shift)
             owners += [array for array in pointed if array is not None]
-        table = np.frombuffer(entries, np.uint8)
-        return Table(address(table), [table, *owners])
+        return [np.frombuffer(entries, np.uint8), *owners]
 
 
-def rows_of(parameter: Array, product: Product) -> Array:
+def _rows_of(parameter: Array, product: Product) -> Array:
     """The rows that a product reads: a view if they are one run, and otherwise a copy."""
     if len(product.runs) == 1:
         return parameter[product.runs[0]]

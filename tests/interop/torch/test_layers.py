@@ -166,14 +166,14 @@ def test_strided_tensors():
 
 def test_tensors_are_read_in_place_and_stay_resizable(monkeypatch):
     layer, x, seen = jt.GRU(INPUTS, UNITS, batch_first=True), torch.randn(3, 4, INPUTS), []
-    forward = stack.core.forward
+    forward = stack.launches.record
 
     def watched(weights, x, *args, **kwargs):
         y, h = forward(weights, x, *args, **kwargs)
         seen.extend(a.ctypes.data for a in (x, y, *weights.parameters.values()))
         return y, h
 
-    monkeypatch.setattr(stack.core, "forward", watched)
+    monkeypatch.setattr(stack.launches, "record", watched)
     y, _ = layer(x)
     assert seen == [tensor.data_ptr() for tensor in (x, y, *layer.parameters())]
     assert x.resize_(100, INPUTS).shape == (100, INPUTS)

@@ -1,0 +1,147 @@
+"""The backward pass's matrix products, and the scratch that they read."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from jitgen.asm.assembler import Assembler
+from jitgen.asm.scalars import Int
+from jitgen.dtypes import F32
+from jitgen.isa import Isa
+from jitgen.kernels.gemm import scaling, weight_gradient
+from jitgen.kernels.gemm.formats import format_for
+from jitgen.kernels.gemm.matrix import Rows, round_up, row_stride
+from jitgen.kernels.gemm.tile import CACHE_LINE
+from jitgen.kernels.rnn import batch
+from jitgen.kernels.rnn.config import CellConfig, Product
+from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
+from jitgen.simd.loops import Array, spans
+from jitgen.simd.vectors import Vectors
+
+_ONE = 0x3F800000  # in float32
+_SPARE_SLOTS = 1  # in each of a chunk's buffers, for a row of steps
+
+
+def sums_offsets(cell: CellConfig, isa: Isa) -> list[int]:
+    """Where each product's partial weight gradients start, and then where they all end."""
+    return [0, *accumulate(cell.gradient_sums(product, isa).nbytes for product in cell.products)]
+
+
+class ScratchSizes(NamedTuple):
+    """In bytes: the team's board, then the buffers of each row, then those of a chunk's slots."""
+
+    board: int
+    row: int
+    slot: int
+
+    def nbytes(self, rows: int, chunk_slots: int) -> int:
+        chunk = (chunk_slots + _SPARE_SLOTS) * self.slot
+        return round_up(self.board + rows * self.row + chunk, CACHE_LINE)
+
+
+def scratch_sizes(cell: CellConfig, isa: Isa, members: int) -> ScratchSizes:
+    strides = _chunk_strides(cell, isa)
+    slot = sum(strides.values()) + (members - 1) * strides["stage"]  # each member has a stage
+    return ScratchSizes(members * BOARD_BYTES_PER_MEMBER, sum(_row_strides(cell).values()), slot)
+
+
+def _row_strides(cell: CellConfig) -> dict[str, int]:
+    """Of the gradients of the operands within a step. That of `h` is there even without one."""
+    depths = {"hidden": cell.outputs} | {p.name: p.depth for p in cell.products[1:]}
+    return {f"gradient {name}": row_stride(4 * depth) for name, depth in depths.items()}
+
+
+def _chunk_strides(cell: CellConfig, isa: Isa) -> dict[str, int]:
+    strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
+    strides["deltas"] = cell.deltas(isa).stride
+    for product in cell.products:
+        if (matrix := cell.transposed_matrix(product, isa)).format.is_scaled:
+            strides[_scaled_deltas(cell, product, isa)] = matrix.left_stride
+        if (format := cell.gradient_format(product, isa)).is_scaled:
+            strides[f"scaled {product.name}"] = weight_gradient.scaled_stride(product.depth, format)
+    strides["gradient input"] = cell.transposed_matrix(cell.products[0], isa).sums_stride
+    return strides | {"stage": max(cell.gradient_sums(p, isa).group_bytes for p in cell.products)}
+
+
+def _scaled_deltas(cell: CellConfig, product: Product, isa: Isa) -> str:
+    """The name of their buffer, which products with the same deltas share."""
+    return f"{product.columns} scaled deltas from {cell.deltas(isa).offsets[product.name]}"
+
+
+def scratch_buffers(asm: Assembler, cell: CellConfig) -> dict[str, Rows]:
+    """The parts of `ScratchSizes`, by name."""
+    buffers, free = {}, asm.args.members * BOARD_BYTES_PER_MEMBER + asm.args["scratch"]
+    for strides, count in (
+        (_row_strides(cell), asm.args.rows),
+        (_chunk_strides(cell, asm.isa), asm.args.chunk_slots + _SPARE_SLOTS),
+    ):
+        for name, stride in strides.items():
+            dtype = format_for(cell.weights, asm.isa).left if name == "deltas" else F32
+            buffers[name] = Rows(free, stride, dtype)
+            free = buffers[name].row(count).address
+    return buffers
+
+
+class BackwardProduct:
+    """What follows from one product's deltas, which are the gradients of its results.
+
+    Its operand's `gradient` is `left @ matrix`, and its weights' is `operands.T @ deltas`.
+    """
+
+    def __init__(
+        self, asm: Assembler, cell: CellConfig, product: Product, buffers: dict[str, Rows]
+    ) -> None:
+        self._asm, self._cell, self._product, self.name = asm, cell, product, product.name
+        self._format = format_for(cell.weights, asm.isa)
+        self._gradient_format = cell.gradient_format(product, asm.isa)
+        self._operands, self._stages = buffers[product.name], buffers["stage"]
+        self._scaled_operands = buffers.get(f"scaled {product.name}")
+        self._all_deltas = buffers["deltas"]
+        self._deltas_offset = cell.deltas(asm.isa).offsets[product.name]
+        self.matrix = cell.transposed_matrix(product, asm.isa)
+        self.gradient = buffers[f"gradient {product.name}"]
+        self.scaled_deltas = None
+        if self.matrix.format.is_scaled:
+            self.scaled_deltas = buffers[_scaled_deltas(cell, product, asm.isa)]
+
+    def left(self) -> Rows:
+        return self.scaled_deltas or self._deltas()
+
+    def _deltas(self) -> Rows:
+        return self._all_deltas.skip(self._deltas_offset)
+
+    def start_slot(self, slot: Int, record: Array, all_deltas: Array) -> None:
+        """Copy the operand out of a record, and fill the deltas' last group."""
+        asm, v, depth = self._asm, Vectors(self._asm), self._product.depth
+        kept, copy = record.skip(self._cell.record().offsets[self.name]), self._operands.row(slot)
+        if self._gradient_format.is_scaled:
+            scaling.normalise_row(v, kept, copy, depth)
+        else:
+            for span in spans(v, depth, interleave=2):
+                span.store(copy, batch.rounded_operand(span.load(kept), self._format))
+            asm.MOV(copy.address.at(depth, 4).sized(4), _ONE)
+        deltas = all_deltas.skip(self._deltas_offset)
+        batch.end_operand(asm, deltas, self._product.columns, self._format)
+
+    def scale_deltas(self, slot: Int) -> None:
+        if self.scaled_deltas:
+            source, left = self._deltas().row(slot), self.scaled_deltas.row(slot)
+            scaling.scale_row(self._asm, self.matrix, source, left.address)
+
+    def add_weight_gradients(self, team: Team, slots: Int) -> None:
+        asm, cell, product, format = self._asm, self._cell, self._product, self._gradient_format
+        asm.comment(f"the {self.name} product's weight gradients")
+        matrix, operands = cell.gradient_sums(product, asm.isa), self._operands
+        if scaled := self._scaled_operands:
+            for panels in team.split(-(-product.depth // format.columns)):
+                weight_gradient.scale_operands(asm, format, operands, slots, panels, scaled)
+        for panels in team.split(matrix.panels):
+            stage = self._stages.row((asm.args.chunk_slots + _SPARE_SLOTS) * asm.args["member"])
+            sums = asm.args.sums + sums_offsets(cell, asm.isa)[cell.products.index(product)]
+            terms = self._deltas(), slots, panels, stage.address
+            if scaled:
+                divisors = operands.skip(product.depth)
+                weight_gradient.accumulate_scaled(
+                    asm, format, matrix, sums, scaled, divisors, *terms
+                )
+            else:
+                weight_gradient.accumulate(asm, matrix, sums, operands, *terms)
