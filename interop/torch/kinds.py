@@ -1,4 +1,4 @@
-"""The operators' `kind` argument: a built-in cell's name, or a user's cell as JSON.
+"""The operators' `kind` argument: a built-in cell's name, or a user's cell and `clip` as JSON.
 
 A saved program holds the equations in that way, so it loads where the cell is not defined.
 """
@@ -16,8 +16,13 @@ def is_custom(kind: str) -> bool:
     return kind.startswith("{")
 
 
-def kind_of(cell: CellFunction) -> str:
-    return json.dumps(cell.__getstate__(), separators=(",", ":"))
+def kind_of(cell: CellFunction, clip: float | None = None) -> str:
+    options = {} if clip is None else {"clip": clip}
+    return json.dumps(cell.__getstate__() | options, separators=(",", ":"))
+
+
+def clip_of(kind: str) -> float | None:
+    return json.loads(kind).get("clip")  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=256)

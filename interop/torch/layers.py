@@ -15,6 +15,7 @@ from jitgen.interop.torch.fallback import FLOAT16_TRAINING, Reason
 from jitgen.interop.torch.recurrent import Runner
 from jitgen.interop.torch.stack import Operands, Stack, layout_of, spec_of
 from jitgen.runtime.ops.rnn.cell_function import CellFunction, checked_cell
+from jitgen.runtime.ops.rnn.spec import checked_clip
 
 
 class _Layer(recurrent.RecurrentModule, nn.RNNBase):
@@ -279,7 +280,8 @@ class AUGRU(_WithoutStock):
 class Recurrent(_WithoutStock):
     """A stack of a `jitgen.cell`, with `torch.nn.GRU`'s other arguments and parameter names.
 
-    With several states, `hx` and `h_n` are tuples. `jitgen.Recurrent` loads its state dict.
+    With several states, `hx` and `h_n` are tuples. `jitgen.Recurrent` loads its state dict, and has
+    the same `clip`.
     """
 
     def __init__(
@@ -294,11 +296,14 @@ class Recurrent(_WithoutStock):
         bidirectional: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        clip: float | None = None,
     ) -> None:
         # The base class checks the options, but can make only its own cells' parameters.
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("GRU", input_size, hidden_size, *options, device="meta")
-        self._cell, self._kind, self.mode = cell, kinds.kind_of(checked_cell(cell)), cell.__name__
+        self._kind = kinds.kind_of(checked_cell(cell), checked_clip(clip))
+        self._cell, self.mode = cell, cell.__name__
         shapes = spec_of(self._stack(), torch.float32).parameter_shapes()
         self._parameters.clear()
         for name, shape in shapes.items():
@@ -314,11 +319,16 @@ class Recurrent(_WithoutStock):
     def cell(self) -> CellFunction:
         return self._cell
 
+    @property
+    def clip(self) -> float | None:
+        return kinds.clip_of(self._kind)
+
     def flatten_parameters(self) -> None:
         """Does nothing: that layout is cuDNN's, which has no such cell."""
 
     def extra_repr(self) -> str:
-        return f"{self.cell!r}, {super().extra_repr()}"
+        clip = "" if self.clip is None else f", clip={self.clip}"
+        return f"{self.cell!r}, {super().extra_repr()}{clip}"
 
     def _stack(self) -> Stack:
         return Stack(self._kind, *self._sizes(), precision=self._precision)

@@ -76,7 +76,7 @@ class Operands(NamedTuple):
 def spec_of(stack: Stack, dtype: torch.dtype) -> Spec:
     options = stack._asdict()
     if kinds.is_custom(stack.kind):
-        options["kind"] = kinds.cell_of(stack.kind)._graph
+        options |= {"kind": kinds.cell_of(stack.kind)._graph, "clip": kinds.clip_of(stack.kind)}
     return make_spec(**options, dtype=NUMPY_TYPES[dtype])
 
 

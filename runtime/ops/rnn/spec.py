@@ -111,8 +111,7 @@ def make_spec(
     """
     if flag("reverse", reverse) & flag("bidirectional", bidirectional):
         raise ValueError("reverse=True runs one direction; it cannot go with bidirectional=True")
-    if clip is not None and not _number("clip", clip) > 0:
-        raise ValueError(f"clip must be positive, or None; got {clip!r}")
+    clip = checked_clip(clip)
     if _number("negative_slope", negative_slope) and nonlinearity != "relu":
         raise ValueError(f"negative_slope needs nonlinearity='relu'; got {nonlinearity!r}")
     options: dict[str, Any] = {
@@ -122,7 +121,7 @@ def make_spec(
         "linear_before_reset": flag("linear_before_reset", linear_before_reset),
         "nonlinearity": _choice("nonlinearity", nonlinearity, ("tanh", "relu", "sigmoid")),
         "negative_slope": float(negative_slope),
-        "clip": None if clip is None else float(clip),
+        "clip": clip,
     }
     cell = CellConfig(
         _built_in(kind, options) if isinstance(kind, str) else kind(options["clip"]),
@@ -144,6 +143,12 @@ def make_spec(
         U8 if cell.weights == S8 else None,
         cell_options=tuple(options.items()),
     )
+
+
+def checked_clip(clip: float | None) -> float | None:
+    if clip is not None and not _number("clip", clip) > 0:
+        raise ValueError(f"clip must be positive, or None; got {clip!r}")
+    return None if clip is None else float(clip)
 
 
 def _built_in(kind: str, options: Mapping[str, Any]) -> Cell:

@@ -83,6 +83,26 @@ def test_a_stock_cell_has_the_stock_modules_weights_and_dropout(cell, stock, sha
     assert_same_passes(layer, exact.double(), torch.randn(shape))
 
 
+@tracing
+def test_clip():
+    def clipped_gru(wx, uh, h):
+        r, u = (1 / (1 + np.exp(-np.clip(wx[n] + uh[n], -0.3, 0.3))) for n in (0, 1))
+        return u * h + (1 - u) * np.tanh(np.clip(wx[2] + r * uh[2], -0.3, 0.3))
+
+    layer, _, x, hx = problem("gru", clip=np.float64(0.3))
+    written_out = jt.Recurrent(jitgen.cell(3)(clipped_gru), INPUTS, UNITS)
+    written_out.load_state_dict(layer.state_dict())
+    exact = Exact(written_out)
+    assert_same_passes(layer, exact, x, hx)
+    assert repr(layer) == "Recurrent(<cell gru>, 5, 7, clip=0.3)"
+    for stored in pickle.loads(pickle.dumps(layer)), torch.jit.trace(layer, x):
+        assert_close(stored(x), exact(x.double()))
+    with pytest.warns(UserWarning, match="PyTorch runs this Recurrent"):
+        assert_close(layer.double()(x.double()), exact(x.double()))
+    with pytest.raises(ValueError, match="clip must be positive"):
+        jt.Recurrent(cells.gru, 1, 1, clip=0)
+
+
 def test_double_backward():
     layer, exact, x, hx = problem("gapped", bidirectional=True)
 
