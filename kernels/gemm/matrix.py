@@ -9,15 +9,14 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, DType
 from jitgen.kernels.gemm.formats import Format
-from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, row_tiles
+from jitgen.kernels.gemm.tile import CACHE_LINE, CHAINS, Operand, Tile, panel_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors
 
 _PREFETCH_FROM_BYTES = 2**18  # smaller weights are in the L2 cache already
 _MOST_PREFETCH_BYTES = 4 * CACHE_LINE  # in one trip of a tile
-_FETCHING_TILES = 3  # of a panel, between which the next one is fetched
-_CHAINS = 8  # independent sums that keep the FMA units busy
+_FETCHING_TILES = 3  # the fewest of a panel that can fetch all of the next one
 _DOT_COLUMNS = 4
 _SCALED_BLOCK_DEPTH = 512  # int16's error grows with its square root
 _FLOAT_BLOCK_DEPTH = 1024  # a panel and many rows of this depth fit in the L2 cache
@@ -147,6 +146,19 @@ class Upcoming(NamedTuple):
     row_bytes: int
 
 
+class _NextPanel(NamedTuple):
+    cursor: Int
+    group_bytes: Int  # to fetch for each group that a tile multiplies
+
+
+class _Fetch(NamedTuple):
+    """What one trip of a tile's loop prefetches."""
+
+    cursor: Int
+    nbytes: int
+    advance: Integer
+
+
 class Multiplication(NamedTuple):
     """`out = left @ weights * scales + bias`, or `out += left @ weights`."""
 
@@ -182,7 +194,7 @@ class Multiplication(NamedTuple):
         matrix, (start, stop) = self.matrix, panels
         whole_panels = matrix.columns // matrix.format.columns
         # One row has too few sums in one panel, so it takes a band of them at once.
-        band = min(-(-_CHAINS // matrix.format.vectors), whole_panels)
+        band = min(-(-CHAINS // matrix.format.vectors), whole_panels)
         if band < 2:
             self._emit_panels(asm, rows, start, stop)
             return
@@ -199,13 +211,17 @@ class Multiplication(NamedTuple):
             self._emit_panels(asm, rows, first, end)
 
     def _emit_panels(self, asm: Assembler, rows: Int, start: Integer, stop: Integer) -> None:
-        matrix = self.matrix
+        matrix, format = self.matrix, self.matrix.format
+        share = None
+        if matrix.nbytes >= _PREFETCH_FROM_BYTES:  # the tiles of a panel fetch the next evenly
+            tiles = ((rows + (format.rows - 1)) // format.rows).at_least(_FETCHING_TILES)
+            share = (tiles + (matrix.group_bytes - 1)) // tiles
         for panel in asm.range(start, stop, name="panels"):
             next_panel = None
-            if matrix.nbytes >= _PREFETCH_FROM_BYTES:
-                next_panel = self.weights + (panel + 1) * matrix.panel_bytes
+            if share is not None:
+                next_panel = _NextPanel(self.weights + (panel + 1) * matrix.panel_bytes, share)
             for columns in matrix.panel_columns(asm, panel):
-                for first, height in row_tiles(asm, rows, matrix.format.rows):
+                for first, height in panel_tiles(asm, format, rows, columns):
                     self._emit_tile(asm, panel, first, height, columns, next_panel)
 
     def _emit_tile(
@@ -215,7 +231,7 @@ class Multiplication(NamedTuple):
         first_row: Integer,
         height: int,
         columns: int,
-        next_panel: Int | None = None,
+        next_panel: _NextPanel | None = None,
     ) -> None:
         matrix, format = self.matrix, self.matrix.format
         asm.comment(f"{height} rows x {columns} columns over {matrix.depth}")
@@ -252,14 +268,12 @@ class Multiplication(NamedTuple):
         unroll = 2 if height * len(places) * format.left_bytes > 48 else 4
         fetched = []
         if next_panel is not None and height > format.rows // 2:
-            trip_bytes = round_up(unroll * matrix.group_bytes // _FETCHING_TILES, CACHE_LINE)
-            # Later tiles repeat the panel's end, and so push nothing out of the cache.
-            last = self.weights + (panel + 2) * matrix.panel_bytes - groups // unroll * trip_bytes
-            next_panel.set(next_panel.at_most(last))
-            fetched.append((next_panel, trip_bytes))
+            most = unroll * matrix.group_bytes // _FETCHING_TILES
+            fetched.append(_Fetch(next_panel.cursor, most, next_panel.group_bytes * unroll))
         if self.upcoming and groups >= unroll:
             share = self.upcoming.row_bytes * height * columns / matrix.columns / (groups // unroll)
-            fetched.append((self.upcoming.cursor, min(math.ceil(share), _MOST_PREFETCH_BYTES)))
+            nbytes = min(math.ceil(share), _MOST_PREFETCH_BYTES)
+            fetched.append(_Fetch(self.upcoming.cursor, nbytes, nbytes))
         tile.accumulate(left, right, groups, unroll=unroll, each_trip=lambda _: _fetch(fetched))
 
         if format.is_scaled:
@@ -318,8 +332,8 @@ class Multiplication(NamedTuple):
             four.store(out.address.at(column, 4) + i * self.out.stride, total)
 
 
-def _fetch(cursors: list[tuple[Int, int]]) -> None:
-    for cursor, nbytes in cursors:
+def _fetch(fetches: list[_Fetch]) -> None:
+    for cursor, nbytes, advance in fetches:
         for offset in range(0, nbytes, CACHE_LINE):
             cursor.builder.PREFETCHT1(cursor.at(offset))
-        cursor += nbytes
+        cursor += advance

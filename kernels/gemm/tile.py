@@ -21,6 +21,7 @@ from jitgen.kernels.gemm.formats import Format
 from jitgen.simd.vectors import Vec, Vectors
 
 CACHE_LINE = 64
+CHAINS = 8  # independent sums that keep the FMA units busy
 
 
 class Operand(NamedTuple):
@@ -75,7 +76,7 @@ class Tile:
         unroll: int = 2,
         each_trip: Callable[[Int], None] | None = None,
     ) -> None:
-        """Add the product over `depth` groups. A run-time depth must be a multiple of `unroll`.
+        """Add the product over `depth` groups.
 
         `each_trip` gets the right operand's address once every `unroll` groups, to prefetch.
         """
@@ -88,8 +89,11 @@ class Tile:
                 self._add_group(left, right, group)
             a += unroll * left.step
             b += unroll * right.step
-        for group in range(depth % unroll if isinstance(depth, int) else 0):
-            self._add_group(left, right, group)
+        if isinstance(depth, int):
+            for group in range(depth % unroll):
+                self._add_group(left, right, group)
+        elif unroll > 1:
+            self.accumulate(left, right, depth % unroll, unroll=1)
 
     def _add_group(self, left: Operand, right: Operand, group: int) -> None:
         rows = [left.address.at(offset + group * left.step) for offset in left.offsets]
@@ -165,3 +169,20 @@ def row_tiles(asm: Assembler, rows: Integer, height: int) -> Iterator[tuple[Int,
         taken.set_if(left >= 2 * height, height)
         for size in asm.switch(taken, range(height, 0, -1), "height"):
             yield first, size
+
+
+def panel_tiles(
+    asm: Assembler, format: Format, rows: Integer, columns: int
+) -> Iterator[tuple[Int, int]]:
+    """As `row_tiles`, but twice as tall where a narrow panel would leave too few `CHAINS`."""
+    is_narrow = format.sums.is_float and format.rows * -(-columns // format.lanes) < CHAINS
+    height = format.rows * (2 if is_narrow else 1)
+    if not is_narrow or isinstance(rows, int):
+        yield from row_tiles(asm, rows, height)
+        return
+    rest = rows % height
+    tall_rows = rows - rest
+    for first in asm.range(0, tall_rows, height, "tall_rows"):
+        yield first, height
+    for first, size in row_tiles(asm, rest, format.rows):
+        yield first + tall_rows, size

@@ -19,12 +19,13 @@ from jitgen.isa import Isa
 from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import Format
 from jitgen.kernels.gemm.matrix import Matrix, Rows, round_up, row_stride
-from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, row_tiles
+from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, panel_tiles, row_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vectors
 
+_UNROLL = 4  # rows in one trip of a tile
 _STAGE_FROM_STRIDE = 2048  # rows further apart than this miss the TLB and defeat the prefetchers
 
 
@@ -103,7 +104,7 @@ def accumulate_scaled(
                 tile, steps = Tile.over(asm, format, height, columns), scaled.address + row * 4
                 left = Operand(steps + scaled.stride, range(0, 4 * height, 4), scaled.stride)
                 place_of = _fetched(asm, out.after(row), height, format)
-                tile.accumulate(left, right, (count + 1) // 2, unroll=1)
+                tile.accumulate(left, right, (count + 1) // 2, unroll=_UNROLL // 2)
                 tile.unscale(
                     [steps.at(offset) for offset in left.offsets],
                     [stage.at(offset) for offset in offsets],
@@ -140,14 +141,14 @@ def accumulate(
             if deltas.stride > _STAGE_FROM_STRIDE or deltas.dtype != F32:
                 right = _staged(asm, right, count, columns, Rows(stage, matrix.group_bytes))
             out = Rows(sums + panel * matrix.panel_bytes, matrix.group_bytes)
-            for row, height in row_tiles(asm, matrix.depth, format.rows):
+            for row, height in panel_tiles(asm, format, matrix.depth, columns):
                 asm.comment(f"weight gradients, {height} rows x {columns} columns")
                 tile = Tile.over(asm, format, height, columns)
                 offsets = range(0, len(tile.sums[0]) * format.width, format.width)
                 left = Operand(operands.address + row * 4, range(0, 4 * height, 4), operands.stride)
                 place_of = _fetched(asm, out.after(row), height, format)
                 tile.accumulate(
-                    left, Operand(right.address, offsets, right.stride), count, unroll=1
+                    left, Operand(right.address, offsets, right.stride), count, unroll=_UNROLL
                 )
                 for index, totals in enumerate(tile.sums):
                     for vector, total in enumerate(totals):
