@@ -33,8 +33,6 @@ def reason_to_leave(region: Region, scope: Scope) -> str | None:
     nodes = region.nodes.values()
     if not any(node.op_type.startswith("Conv") for node in nodes):
         return NOT_WORTH_IT
-    if all(node.downstream.is_deep and node.downstream.has_vocoder for node in nodes):
-        return "it is a small part of a speech model, and later layers would amplify its rounding"
     ends = (scope.tensor(name) for name in (*region.inputs, *region.outputs))
     crossing = sum(_elements(each) for each in ends if not each.constant)
     gain = sum(_NODE + _gain(node, scope) for node in nodes)

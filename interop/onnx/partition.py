@@ -7,9 +7,8 @@ from typing import NamedTuple
 from onnx import GraphProto, NodeProto
 
 from jitgen.interop.onnx import protos
-from jitgen.interop.onnx.graph import attributes_of
 from jitgen.interop.onnx.members import letter
-from jitgen.runtime.ops.ort.operators.calls import Downstream, RegionNode
+from jitgen.runtime.ops.ort.operators.calls import RegionNode
 from jitgen.runtime.ops.ort.operators.table import row_of
 
 
@@ -35,12 +34,6 @@ class Partition:
         self.is_ordered = True
         for place, proto in enumerate(graph.node):
             self._add(place, proto)
-        self._downstream = [Downstream()] * len(self._levels)
-        for place, proto in reversed(list(enumerate(graph.node))):
-            own = _starting_at(proto, self._downstream[place])
-            for writer in (self._writer[name] for name in proto.input if name in self._writer):
-                if (other := self._downstream[writer]) != own:
-                    self._downstream[writer] = Downstream(*map(max, own, other))
 
     def connected(self) -> list[list[int]]:
         groups: dict[int, list[int]] = defaultdict(list)
@@ -49,10 +42,7 @@ class Partition:
         return list(groups.values())
 
     def region(self, places: Collection[int]) -> Region:
-        nodes = {
-            place: self._members[place]._replace(downstream=self._downstream[place])
-            for place in sorted(places)
-        }
+        nodes = {place: self._members[place] for place in sorted(places)}
         read = (name for node in nodes.values() for name in node.inputs if name)
         written = (name for node in nodes.values() for name in node.outputs if name)
         return Region(
@@ -90,13 +80,6 @@ class Partition:
         while (parent := self._parents[place]) != place:
             self._parents[place], place = self._parents[parent], parent
         return place
-
-
-def _starting_at(proto: NodeProto, later: Downstream) -> Downstream:
-    if not proto.op_type.startswith("Conv"):
-        return later
-    strides = attributes_of(proto).get("strides") if proto.op_type == "ConvTranspose" else None
-    return Downstream(later.convolutions + 1, later.upsampling * (strides or [1])[-1])
 
 
 def _can_read(node: RegionNode, position: int, writer: RegionNode | None) -> bool:

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from jitgen.interop.onnx import gains, members, protos, rewriting, shapes
 from jitgen.interop.onnx.convolution import ConvTransposeOperator
+from jitgen.interop.onnx.downstream import downstream_of
 from jitgen.interop.onnx.graph import Scope, scoped_graphs
 from jitgen.interop.onnx.nodes import NOT_WORTH_IT, NodeInfo, NodeOperator, Unsupported
 from jitgen.interop.onnx.partition import Partition, Region
@@ -33,6 +34,7 @@ OPERATORS: dict[str, type[NodeOperator]] = {
 _RELATED = re.compile("^Reduce|RNN|GRU|LSTM|Conv")
 _OTHER_PROVIDER = "another provider may run it"
 _CONSTANT = "its inputs are all constant"
+_DURATIONS = "it sets the durations of speech, where little time is spent and rounding matters"
 
 
 class NodeSelection:
@@ -110,9 +112,12 @@ class NodeSelection:
         self, nodes: Sequence[NodeProto], names: dict[int, str], scope: Scope
     ) -> dict[int, RegionNode]:
         """The nodes that a region may hold."""
-        result, sizes = {}, set[str]()
+        result, sizes, downstream = {}, set[str](), downstream_of(nodes)
         for place, name in names.items():
             if not members.is_listed(proto := nodes[place]):
+                continue
+            if downstream[place].sets_durations and not self._takes_all:
+                self.reasons[name] = _DURATIONS
                 continue
             if all(map(scope.is_constant, filter(None, proto.input))):
                 self.reasons[name] = _CONSTANT
@@ -130,7 +135,7 @@ class NodeSelection:
             if not self._takes_all and (reason := gains.reason_to_leave_node(node, scope)):
                 self.reasons[name] = reason
             else:
-                result[place] = node
+                result[place] = node._replace(is_amplified=downstream[place].amplifies_errors)
         return result
 
     def _reason_to_leave_region(

@@ -242,21 +242,30 @@ def test_weights_that_have_left_memory_are_there_when_needed(
 
 
 @pytest.mark.parametrize(
-    ("depth", "stride", "is_left"), [(40, 64, True), (30, 64, False), (40, 32, False)]
+    ("count", "stride", "is_left"),
+    [
+        ("ReduceSum <keepdims = 0>", 64, True),
+        ("ReduceSum <keepdims = 0>", 32, False),
+        ("Size", 64, False),
+    ],
 )
-def test_auto_leaves_what_a_deep_vocoder_would_amplify(depth, stride, is_left):
-    layers = " ".join(f"v{n + 1} = Conv <pads = [1, 1]> (v{n}, w)" for n in range(depth))
+def test_auto_leaves_what_sets_the_durations_of_speech(count, stride, is_left):
     text = f"""
-        speech (float[1, 64, n] x) => (float[1, 1, m] y) {{
+        speech (float[1, 64, n] x) => (float[1, 1, m] y) <float one = {{1}}> {{
             a = Conv <pads = [1, 1]> (x, w)
             b = Relu(a)
-            v0 = Shrink(b)
-            {layers}
-            y = ConvTranspose <strides = [{stride}]> (v{depth}, up)
+            total = {count} (b)
+            limit = Cast <to = 1> (total)
+            times = Range(one, limit, one)
+            frames = Mul(times, by_channel)
+            c = Conv <pads = [1, 1]> (frames, w)
+            y = ConvTranspose <strides = [{stride}]> (c, up)
         }}
     """
-    session = session_of(parsed(text, w=(64, 64, 3), up=(64, 1, stride)), "auto")
-    assert list(session.declined_nodes) == ["a"] * is_left
+    model = parsed(text, w=(64, 64, 3), by_channel=(1, 64, 1), up=(64, 1, stride))
+    assert {"a", "c"} & set(session_of(model, "auto").declined_nodes) == (
+        {"a"} if is_left else set()
+    )
 
 
 @pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])

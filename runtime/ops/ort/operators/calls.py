@@ -16,27 +16,9 @@ from jitgen.runtime.ops.region.values import Value
 from jitgen.runtime.ops.rnn.weights import Weights
 
 MOST_SIZES = 64  # in a tensor of integers
-_DEEP, _VOCODER_UPSAMPLING = 40, 64
 
 Sizes = Array  # of objects, which are integers or a launch's symbols
 ReadInput = Callable[[int], Any]  # a node's input by its position: an array, or None
-
-
-class Downstream(NamedTuple):
-    """The most that follows a node on any path through its graph."""
-
-    convolutions: int = 0
-    upsampling: int = 1  # along the last axis, by transposed convolutions
-
-    @property
-    def is_deep(self) -> bool:
-        """Whether so many layers amplify the node's rounding errors."""
-        return self.convolutions > _DEEP
-
-    @property
-    def has_vocoder(self) -> bool:
-        """Whether the node's results become a waveform, whose phases amplify them too."""
-        return self.upsampling >= _VOCODER_UPSAMPLING
 
 
 class RegionNode(NamedTuple):
@@ -46,7 +28,7 @@ class RegionNode(NamedTuple):
     inputs: Sequence[str]  # "" for one that is left out
     outputs: Sequence[str]
     on_sizes: bool  # whether it computes with lengths, and so while the run is planned
-    downstream: Downstream = Downstream()
+    is_amplified: bool = False  # whether later nodes make much of its rounding errors
     layers: Callable[[ReadInput], Sequence[Weights]] | None = None  # of a recurrent node
 
 

@@ -13,7 +13,7 @@ from jitgen.runtime.ops.ort.operators.packing import PackedInput
 from jitgen.runtime.ops.region import values
 from jitgen.runtime.ops.region.values import Value
 
-_AMPLIFIED_ERROR_SHARE = 0.15  # of the usual bound, where later layers amplify rounding errors
+_AMPLIFIED_ERROR_SHARE = 0.15  # of the usual bound on rounding errors
 _POINTWISE = geometry.options(1, 1, 0, 0, 1)
 
 
@@ -92,8 +92,7 @@ def _convolved(
     """`arrange` gives the weights as PyTorch has them. Nodes that share weights pack them once."""
     others = [n for n in range(2, len(call)) if call.has(n) and call.node.op_type != "Gemm"]
     memo, groups = call.memo(1, *others), call.attribute("group", 1)
-    later = call.node.downstream
-    share = _AMPLIFIED_ERROR_SHARE if later.is_deep or later.has_vocoder else 1.0
+    share = _AMPLIFIED_ERROR_SHARE if call.node.is_amplified else 1.0
     if (
         key := (arrange, options, groups, transposed, share, call.attribute("epsilon"))
     ) not in memo:
