@@ -115,6 +115,7 @@ def _convolution(name: str, summary: str) -> None:
         ),
         Option("taps", 16, "of the spread path, or a direct weight gradient", highest=256),
         Option("algorithm", "direct", "of the channels path in f32", ("direct", "toom-cook")),
+        Option("precision", "highest", "of f32 products", ("highest", "high")),
         Option("tile_outputs", 4, "m in Toom-Cook's F(m, r)", lowest=2, highest=6),
         Option("tile_taps", 3, "r in Toom-Cook's F(m, r)", lowest=2, highest=7),
         Option("kernel", 3, "taps along each axis", of_call=True),
@@ -133,11 +134,12 @@ def _convolution(name: str, summary: str) -> None:
         path: str,
         taps: int,
         algorithm: str,
+        precision: str,
         tile_outputs: int,
         tile_taps: int,
     ) -> Kernel:
         from jitgen.kernels.conv import convolution, weight_gradient
-        from jitgen.kernels.conv.config import ConvConfig, Layer, Path, ToomCook
+        from jitgen.kernels.conv.config import LONGEST_SCALED_RUN, ConvConfig, Layer, Path, ToomCook
         from jitgen.kernels.conv.transforms import Transform
 
         source, last = dtype_named(dtype), layout == "last"
@@ -153,6 +155,15 @@ def _convolution(name: str, summary: str) -> None:
                 raise ValueError("--algorithm toom-cook needs --path channels and --dtype f32")
             transforms = Transform(), *[Transform(tile_outputs, tile_taps)] * 2
             layer = layer._replace(toom_cook=ToomCook(transforms[-rank:], 1))
+        if precision == "high" and name != "conv-backward-weights":
+            if (path, dtype) != ("channels", "f32") or inputs % 2 or inputs > LONGEST_SCALED_RUN:
+                raise ValueError(
+                    "--precision high needs --path channels, --dtype f32, and an even --inputs of "
+                    f"at most {LONGEST_SCALED_RUN}"
+                )
+            method = layer.toom_cook or ToomCook((Transform(),) * rank, 1)
+            if isa.avx2 or not isa.avx:  # AVX stays in float32
+                layer = layer._replace(toom_cook=method._replace(run_depth=inputs, in_int16=True))
         config = ConvConfig(layer, rank, name == "conv-transpose", source, result, last, last)
         if name != "conv-backward-weights":
             return convolution.generate(config, isa)

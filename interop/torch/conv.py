@@ -16,7 +16,9 @@ from jitgen.interop.torch.packed import MOST_COMPARED_BYTES, KeepsWeights
 from jitgen.interop.torch.tensors import as_array, is_channels_last
 
 
-class _Convolution(KeepsWeights, nn.modules.conv._ConvNd):
+class ConvolutionModule(KeepsWeights, nn.modules.conv._ConvNd):
+    _precision = "highest"  # `accelerate` sets it
+
     def _decline(self, eager: bool, input: Any, others: Any) -> Reason | None:
         if not (eager and isinstance(input, Tensor)):
             return None
@@ -60,15 +62,15 @@ class _Convolution(KeepsWeights, nn.modules.conv._ConvNd):
         x, padding, output_padding = self._geometry(x, *others)
         batch = x if x.ndim == weight.ndim else x.unsqueeze(0)
         last = is_channels_last(batch) or is_channels_last(weight)
-        options = Options(self.stride, padding, output_padding, self.groups, self.dilation, last)
+        geometry = self.stride, padding, output_padding, self.groups, self.dilation
+        options = Options(*geometry, last, self._precision)
         y = self._convolve(batch, weight, biases[0] if biases else None, options)
         return y if x.ndim == weight.ndim else y.squeeze(0)
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Any:
         transposed = self.transposed
         if not tensors.are_plain((x, weight, bias)):
-            operator = operators.conv_transpose if transposed else operators.conv
-            return operator(x, weight, bias, *options)
+            return operators.convolve_by_operator(transposed, x, weight, bias, options)
         if tensors.need_gradients((x, weight, bias)):
             return operators.EagerConvolution.apply(x, weight, bias, *options, transposed)  # type: ignore[no-untyped-call]
 
@@ -82,7 +84,7 @@ class _Convolution(KeepsWeights, nn.modules.conv._ConvNd):
         return operators.run_on_tensor(layer, x, options.channels_last)
 
 
-class _Conv(_Convolution):
+class _Conv(ConvolutionModule):
     def forward(self, input: Tensor) -> Tensor:
         return self._dispatch(input)  # type: ignore[no-any-return]
 
@@ -97,7 +99,7 @@ class _Conv(_Convolution):
         return nn.functional.pad(x, pads, mode), zeros, zeros
 
 
-class _ConvTranspose(_Convolution, nn.modules.conv._ConvTransposeNd):
+class _ConvTranspose(ConvolutionModule, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         return self._dispatch(input, output_size)  # type: ignore[no-any-return]
 

@@ -15,11 +15,12 @@ from jitgen.interop.torch.workers import on_torch_threads
 from jitgen.runtime.ops.hosting import Array
 
 # Saved programs name these schemas, so they must never change.
-_OPTIONS = (
+_GEOMETRY = (
     "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, "
     "SymInt[] dilation, bool channels_last"
 )
-_SCHEMA = f"(Tensor input, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
+_OPTIONS = f'{_GEOMETRY}, str precision="highest"'
+_SCHEMA = "(Tensor input, Tensor weight, Tensor? bias, {}) -> Tensor"
 _GRADIENT_SCHEMA = (
     f"(Tensor d_output, Tensor input, Tensor weight, bool transposed, {_OPTIONS}) -> Tensor"
 )
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     groups: int
     dilation: Sequence[int]
     channels_last: bool  # the result's memory format; its axes are always (N, C, ...)
+    precision: str = "highest"
 
     def keywords(self, transposed: bool) -> dict[str, Any]:
         keywords = self._asdict()
@@ -157,20 +159,25 @@ def _operator(name: str, function: Callable[..., Tensor], schema: str, fake: Any
     return operator
 
 
-def _convolution_operator(name: str, transposed: bool) -> Any:
+def _convolution_operator(name: str, transposed: bool, options: str) -> Any:
     function, fake = partial(convolve, transposed), partial(_fake_convolve, transposed)
-    operator = _operator(name, function, _SCHEMA, fake)
+    operator = _operator(name, function, _SCHEMA.format(options), fake)
     operator.register_autograd(_backward, setup_context=partial(_setup_context, transposed))
     return operator
 
 
-conv = _convolution_operator("conv", transposed=False)
-conv_transpose = _convolution_operator("conv_transpose", transposed=True)
+_conv = _convolution_operator("conv", False, _OPTIONS)
+_conv_transpose = _convolution_operator("conv_transpose", True, _GEOMETRY)
+_conv_transpose_with_precision = _convolution_operator(
+    "conv_transpose_with_precision", True, _OPTIONS
+)
 input_gradient = _operator(
     "conv_input_gradient",
     _input_gradient,
     _GRADIENT_SCHEMA,
-    lambda _d_output, x, *others: _empty(x, x.shape, channels_last=others[-1]),
+    lambda _d_output, x, _weight, _transposed, *values: _empty(
+        x, x.shape, Options(*values).channels_last
+    ),
 )
 weight_gradient = _operator(
     "conv_weight_gradient",
@@ -178,6 +185,16 @@ weight_gradient = _operator(
     _GRADIENT_SCHEMA,
     lambda _d_output, _x, weight, *_: _empty(weight, weight.shape, channels_last=False),
 )
+
+
+def convolve_by_operator(
+    transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options
+) -> Any:
+    if not transposed:
+        return _conv(x, weight, bias, *options)
+    if options.precision == "highest":
+        return _conv_transpose(x, weight, bias, *options[:-1])
+    return _conv_transpose_with_precision(x, weight, bias, *options)
 
 
 class EagerConvolution(torch.autograd.Function):

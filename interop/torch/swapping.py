@@ -40,7 +40,7 @@ def accelerate(model: Model, *, convolutions: bool = False, precision: str = "hi
     """Have jitgen run the recurrent and transposed convolution modules of `model`, and return it.
 
     With `convolutions`, it runs `Conv1d`, `Conv2d` and `Conv3d` too. `precision` is set on every
-    recurrent module that jitgen runs; "high" allows products with about three and a half digits.
+    module that jitgen runs; "high" allows products with about three and a half digits.
 
     Each module stays the same object, with its parameters, hooks and attributes. One warning names
     the modules of these kinds that were left alone, and says why.
@@ -57,7 +57,10 @@ def accelerate(model: Model, *, convolutions: bool = False, precision: str = "hi
         else:
             module.__class__ = _changed_class(module, _accelerated_class)
     for module in model.modules():
-        if isinstance(module, RecurrentModule) and module._precision != precision:
+        if (
+            isinstance(module, RecurrentModule | conv.ConvolutionModule)
+            and module._precision != precision
+        ):
             module._precision = precision
     if left:
         warnings.warn(f"accelerate left these modules to PyTorch:{''.join(left)}", stacklevel=2)

@@ -30,6 +30,7 @@ class ConvArguments(NamedTuple):
     staged_end: int
     buffer: int
     spare_buffer: int
+    unscaled_tile: int  # one tile's inputs at every point, on their way to int16
     point_inputs: int
     point_products: int
     strip: int

@@ -9,13 +9,16 @@ from jitgen.isa import Isa
 from jitgen.kernels.conv.fusion import Fusion
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.formats import Format, format_for
+from jitgen.kernels.gemm.matrix import Matrix, row_stride
 from jitgen.kernels.gemm.tile import CACHE_LINE
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels
+LONGEST_SCALED_RUN = 512  # that `scale_row` gives one step
 
 PLANAR_ROWS = 4
 _SPREAD_ROWS = 6
+_SCALED_RUN_ALIGNMENT = 32  # bytes of the widest store of int16
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
 
@@ -36,6 +39,9 @@ class ToomCook(NamedTuple):
     # The transforms amplify rounding, and short sums have less. So a tile may add up its products
     # in runs of this depth, which divides the layer's.
     run_depth: int = 0
+    # Whether the products are of int16. Each run then has scales of its own, and may span tap
+    # groups. With F(1, 1) on every axis, that is the direct method.
+    in_int16: bool = False
 
     @property
     def points(self) -> int:
@@ -43,7 +49,8 @@ class ToomCook(NamedTuple):
 
     def __str__(self) -> str:
         used = " x ".join(str(transform) for transform in self.transforms if transform.points > 1)
-        return f"Toom-Cook {used}; tap groups: {self.tap_groups}" if used else "direct method"
+        name = f"Toom-Cook {used}; tap groups: {self.tap_groups}" if used else "direct method"
+        return f"{name}; int16 products in runs of {self.run_depth}" if self.in_int16 else name
 
 
 class Layer(NamedTuple):
@@ -240,8 +247,38 @@ class Pipeline(NamedTuple):
         return self.toom_cook.run_depth or self.adjacent_groups * self.tiling.depth
 
     @property
+    def runs(self) -> int:
+        """The most trips that a product has."""
+        return self.toom_cook.tap_groups * self.tiling.depth // self.loop_depth
+
+    @property
+    def trip(self) -> Tiling:
+        """The operands of one trip."""
+        format = self.tiling.format
+        if self.toom_cook.in_int16:
+            format = format._replace(weights=S16, left=S16)
+        return self.tiling._replace(format=format, depth=self.loop_depth)
+
+    @property
+    def scaled_run(self) -> Matrix:
+        """One run of a panel in int16."""
+        return Matrix(self.trip.format, self.loop_depth, self.tiling.panel)
+
+    @property
+    def scaled_run_pitch(self) -> int:
+        """The bytes of one run of a tile's inputs in int16, with its step."""
+        return round_up(self.scaled_run.left_bytes, _SCALED_RUN_ALIGNMENT)
+
+    @property
+    def left_pitch(self) -> int:
+        """The bytes of one tile's inputs at one point, as they are multiplied."""
+        if not self.toom_cook.in_int16:
+            return self.transformed_pitch
+        return row_stride(self.runs * self.scaled_run_pitch)
+
+    @property
     def transformed_pitch(self) -> int:
-        """The bytes of one tile's inputs at one point, which are stored in whole vectors."""
+        """The same in float32, which is stored in whole vectors."""
         depth, lanes = self.tiling.depth, self.tiling.format.lanes
         values = self.toom_cook.tap_groups * depth + -(self.adjacent_groups * depth) % lanes
         return _unaliased(round_up(4 * values, CACHE_LINE), _ALIASING_PITCH // 2)
@@ -259,8 +296,15 @@ class Pipeline(NamedTuple):
 
     @property
     def transformed_panel_bytes(self) -> int:
-        """The size of one panel's weights at one point."""
+        """The size of one panel's weights at one point, in float32."""
         return self.toom_cook.tap_groups * self.tiling.depth * self.tiling.step_bytes
+
+    @property
+    def right_panel_bytes(self) -> int:
+        """The same as they are multiplied. In int16, a row of steps ends each run."""
+        if not self.toom_cook.in_int16:
+            return self.transformed_panel_bytes
+        return self.runs * (self.trip.steps + 1) * self.trip.step_bytes
 
 
 def pipeline_for(config: ConvConfig, isa: Isa) -> Pipeline:

@@ -1,4 +1,5 @@
-"""The kernels that pack weights as a `Tiling` describes, and transform them for Toom-Cook.
+"""The kernels that pack weights as a `Tiling` describes, transform them for Toom-Cook, and scale
+them to int16.
 
 Run backwards, they turn the sums of a weight gradient into PyTorch's layout.
 """
@@ -15,6 +16,8 @@ from jitgen.isa import Isa
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Path, Tiling
 from jitgen.kernels.conv.toom_cook import any_bits
+from jitgen.kernels.gemm.matrix import Rows
+from jitgen.kernels.gemm.scaling import RIGHT_NORM, scale_columns
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
@@ -56,6 +59,13 @@ class TransformArguments(NamedTuple):
     parts: int = 1
     part_bytes: int = 0
     not_finite: int = 0  # the address of a word that is set if any result is not
+
+
+class ScaleArguments(NamedTuple):
+    first: int  # runs, counted through all the panels at all the points
+    stop: int
+    transformed: int
+    scaled: int
 
 
 class Combination(NamedTuple):
@@ -202,6 +212,17 @@ def generate_transform(config: PackConfig, isa: Isa) -> Kernel:
         v.store(saved := asm.local(v.width), poison)
         with asm.when(any_bits(asm, saved, v.width) != 0, "all_finite"):
             asm.MOV(args.not_finite.at().sized(8), 1)
+    return asm.finish()
+
+
+def generate_scale(run: Tiling, isa: Isa) -> Kernel:
+    asm = Assembler("conv_pack_scaled", isa, ScaleArguments, flush_subnormals=True)
+    v, row_bytes = Vectors(asm, F32, run.format.width), run.step_bytes
+    for number in asm.range(asm.args["first"], asm.args["stop"], name="runs"):
+        floats = Rows(number * (run.depth * row_bytes) + asm.args["transformed"], row_bytes)
+        pairs = Rows(number * ((run.steps + 1) * row_bytes) + asm.args["scaled"], row_bytes)
+        steps, depth = pairs.address + run.steps * row_bytes, asm.integer(run.depth)
+        scale_columns(v, floats, depth, run.format.vectors, pairs, steps, RIGHT_NORM)
     return asm.finish()
 
 

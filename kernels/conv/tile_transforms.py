@@ -15,6 +15,8 @@ from jitgen.dtypes import F32
 from jitgen.kernels.conv.blocks import first_tap_offset, phase_of
 from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, divided_up, walk, write_list
 from jitgen.kernels.conv.items import Item
+from jitgen.kernels.gemm.scaling import scale_row
+from jitgen.simd.loops import Array
 from jitgen.simd.vectors import Vec, Vectors
 
 # Takes a line of results and their channels' offset, and gives what to store.
@@ -70,17 +72,29 @@ class TileTransforms:
         groups = None if is_one else self.list_tap_groups()
         passes = [_Pass(each.points, each.points, each.to_points) for _, each in self._transformed]
         steps = [axis.tap_staged_step * axis["stride"] for axis, _ in self._transformed]
-        point_steps, row = (
-            self._point_steps("inputs_point_step"),
-            self.block.scratch("point_inputs"),
+        row, point_step = self.block.scratch("point_inputs"), asm.args["inputs_point_step"]
+        floats = self.block.scratch("unscaled_tile") if self.method.in_int16 else row
+        point_steps = self._point_steps(
+            pipeline.transformed_pitch if self.method.in_int16 else point_step
         )
         for inputs, _ in self.each_tile():
-            target = row.copy()
+            target = floats.copy()
             for group in asm.range(*groups, FIELD_BYTES, "tap_groups") if groups else [None]:
                 source = Cursor(inputs if group is None else inputs + group.at(), steps)
                 self._transform(passes, source, Cursor(target, point_steps), size)
                 target += size
-            row += pipeline.transformed_pitch
+            if self.method.in_int16:
+                self._scale(floats, row)
+            row += pipeline.left_pitch
+
+    def _scale(self, floats: Int, row: Int) -> None:
+        """Store a tile's inputs as int16, with a step for each run of each point."""
+        asm, pipeline = self.asm, self.pipeline
+        asm.comment("scale them to int16")
+        sources = Cursor(floats, [pipeline.transformed_pitch, 4 * pipeline.loop_depth])
+        targets = Cursor(row, [asm.args["inputs_point_step"], pipeline.scaled_run_pitch])
+        for source, target in walk(asm, [self.method.points, pipeline.runs], sources, targets):
+            scale_row(asm, pipeline.scaled_run, Array(source), target)
 
     def points_to_sums(self, finished: Finisher) -> None:
         self.asm.comment("transform the products to sums")
@@ -105,7 +119,7 @@ class TileTransforms:
     def _each_output_tile(self) -> Iterator[tuple[Cursor, Cursor]]:
         """Generate a `for` body for each tile's place in the buffer, and among the products."""
         steps = [axis.sums_step * axis["phases"] * axis["spacing"] for axis, _ in self._transformed]
-        point_steps = self._point_steps("products_point_step")
+        point_steps = self._point_steps(self.asm.args["products_point_step"])
         row = self.block.scratch("point_products")
         for _, sums in self.each_tile():
             yield Cursor(sums, steps), Cursor(row, point_steps)
@@ -132,8 +146,8 @@ class TileTransforms:
         cursors = Cursor(staged, staged_steps), Cursor(sums, sums_steps)
         return write_list(asm, self._first, counts, *cursors)
 
-    def _point_steps(self, field: str) -> list[Int]:
-        step = self.asm.integer(self.asm.args[field])
+    def _point_steps(self, innermost: Source) -> list[Int]:
+        step = self.asm.integer(innermost)
         return [step * each.points for _, each in self._transformed[1:]] + [step]
 
     def _transform(

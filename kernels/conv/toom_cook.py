@@ -1,10 +1,11 @@
 """Toom-Cook convolution of one block: transform the inputs, multiply at each point, transform back.
 
-Transformed weights are `[group][section][phase][point][panel][tap group][depth][column]`.
+Transformed weights are `[group][section][phase][point][panel][tap group][depth][column]`. In
+int16, each run of a panel is `[depth / 2][column][2]`, and then a step for each column.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
@@ -26,8 +27,10 @@ def compute_or_fall_back(item: Item, ahead: Prefetcher, is_new: Int) -> Iterator
     """Fill the buffer. The `for` body must compute the block directly, at the given address.
 
     It runs if the call asks for the direct method, or if a sum is not finite: the transforms take a
-    NaN or an infinity to its whole tile. Only such sums are replaced, so that no result depends on
-    where blocks end. `is_new` is 0 if the item before this one had the same input.
+    NaN or an infinity to its whole tile, and so do int16's steps. Only such sums are replaced,
+    so that no result depends on where blocks end.
+
+    `is_new` is 0 if the item before this one had the same input.
     """
     asm, block = item.asm, item.block
     buffer, sums = block.scratch("buffer"), block.scratch("buffer")
@@ -100,8 +103,7 @@ def _multiply(item: Item, ahead: Prefetcher, weights: Int, trips: Int, count: In
     """Multiply `count` tiles at every point. `weights` and `trips` move on to the next phase's."""
     asm, pipeline, method = item.asm, item.pipeline, item.pipeline.toom_cook
     asm.comment("one matrix product at each point")
-    tiling = pipeline.tiling._replace(depth=pipeline.loop_depth)
-    size, pitch = pipeline.transformed_panel_bytes, pipeline.transformed_pitch
+    tiling, size, pitch = pipeline.trip, pipeline.right_panel_bytes, pipeline.left_pitch
     is_cached = method.points * tiling.panels * size <= _CACHED_WEIGHTS_BYTES
     inputs, products = item.block.scratch("point_inputs"), item.block.scratch("point_products")
     inputs_bytes = count * pitch
@@ -117,7 +119,11 @@ def _multiply(item: Item, ahead: Prefetcher, weights: Int, trips: Int, count: In
                 ahead.fetch(chunks_per_tile(pipeline, height))
                 left, right = row.copy(), panel.copy()
                 rows = [left.at(index, pitch) for index in range(height)]
-                for tile in _trips(item, point_trips, target, height, vectors):
+                if method.in_int16:
+                    each_trip = _scaled_trips(item, point_trips, target, rows, vectors, left, right)
+                else:
+                    each_trip = _trips(item, point_trips, target, height, vectors)
+                for tile in each_trip:
                     tiles.add_channels(tile, tiling, rows, left, right, next_panel)
                 target += height * pipeline.products_pitch
             panel += size
@@ -151,3 +157,24 @@ def _trips(item: Item, trips: Int, target: Int, height: int, vectors: int) -> It
                     total += tile.v.load(place)
     for place, total in totals:
         tile.v.store(place, total)
+
+
+def _scaled_trips(
+    item: Item, trips: Int, target: Int, rows: Sequence[Memory], vectors: int, left: Int, right: Int
+) -> Iterator[Tile]:
+    """The same in int16. The body leaves `left` (in the `rows`) and `right` at the steps."""
+    asm, pipeline = item.asm, item.pipeline
+    format = pipeline.trip.format
+
+    def place(row: int, vector: int) -> Memory:
+        return target.at(row * pipeline.products_pitch + vector * format.width)
+
+    for trip in asm.range(0, trips.at_least(1), name="runs"):
+        yield (tile := Tile(asm, format, len(rows), vectors))
+        steps = rows, [right.at(vector * format.width) for vector in range(vectors)]
+        with asm.when(trip == 0):
+            tile.unscale(*steps, lambda v, *_: v.zeros(), place)
+        with asm.otherwise():
+            tile.unscale(*steps, lambda v, row, vector: v.load(place(row, vector)), place)
+        left += pipeline.scaled_run_pitch - pipeline.scaled_run.left_step_offset
+        right += pipeline.trip.step_bytes

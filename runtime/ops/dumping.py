@@ -97,6 +97,7 @@ def _convolution(
     stride: int,
     padding: int,
     dilation: int,
+    precision: str,
     **_chosen_by_the_planner: object,
 ) -> Callable[[], object]:
     from jitgen.runtime.ops.conv import api
@@ -110,7 +111,7 @@ def _convolution(
     weight = _zeros((*channels, *[kernel] * len(size)), "s8" if dtype == "u8" else dtype)
     x = _zeros((batch, *size, groups * inputs) if last else (batch, groups * inputs, *size), dtype)
     given: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
-    given |= {"groups": groups, "channels_last": last}
+    given |= {"groups": groups, "channels_last": last, "precision": precision}
     if name != "conv-backward-weights":
         return partial(api.conv if name == "conv" else api.conv_transpose, x, weight, **given)
     reach = [(n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for n in size]

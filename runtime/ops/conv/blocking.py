@@ -110,7 +110,7 @@ def toom_cook_rule(pipeline: Pipeline, direct: BlockRule, isa: Isa) -> BlockRule
         axes.append(axis._replace(unit=unit, multiple=multiple, fewest=round_up(axis.fewest, unit)))
     tile = math.prod(transform.outputs for transform in method.transforms)
     size = tile * _position_bytes(pipeline, [axis.dimension for axis in axes])
-    size += method.points * (pipeline.transformed_pitch + pipeline.products_pitch)
+    size += method.points * (pipeline.left_pitch + pipeline.products_pitch)
     fewest = max(rows, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
     return BlockRule(tuple(axes), tile * max(cache_bytes() // size, fewest), tile * fewest // 2)
 

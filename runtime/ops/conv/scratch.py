@@ -35,7 +35,7 @@ def lay_out(
     staged = staged_pixels * pipeline.staged_pitch * pipeline.reads_scratch
     buffer = (math.prod(block.buffered) + _OVERRUN) * tiling.buffer_pitch * pipeline.buffers
     strip, taps = 4 * STRIP_PIXELS * tiling.format.lanes, math.prod(block.taps)
-    plane = points = point_inputs = point_products = 0
+    plane = points = unscaled_tile = point_inputs = point_products = 0
     if tiling.path is Path.SPREAD:
         positions = larger(positions, staged_pixels)
     elif tiling.path is Path.PLANAR:
@@ -44,9 +44,10 @@ def lay_out(
     elif transforms:
         method = pipeline.toom_cook
         rows = positions // math.prod([m for m, _ in method.transforms]) + MAX_TILE_ROWS
-        point_inputs = _odd_lines(rows * pipeline.transformed_pitch)
+        point_inputs = _odd_lines(rows * pipeline.left_pitch)
         point_products = _odd_lines(rows * pipeline.products_pitch)
         points, taps = method.points, max(taps, method.tap_groups)
+        unscaled_tile = points * pipeline.transformed_pitch * method.in_int16
         strip = max(strip, points * pipeline.between_passes_pitch)
 
     # The list of pixels first holds the runs that are staged, a weight gradient's outputs included.
@@ -58,6 +59,7 @@ def lay_out(
         "staged_end": _OVERRUN * max(pipeline.staged_pitch, CACHE_LINE),
         "buffer": buffer,
         "spare_buffer": buffer if transforms else 0,
+        "unscaled_tile": unscaled_tile,
         "point_inputs": points * point_inputs,
         "point_products": points * point_products,
         "strip": strip,

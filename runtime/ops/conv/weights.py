@@ -23,6 +23,7 @@ from jitgen.runtime.ops.conv import algorithms
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 _BYTE_COST = 4
+_SCALING_COST = 16  # of one weight
 
 
 class Parameters(NamedTuple):
@@ -52,11 +53,12 @@ class WeightLayout:
         self.tap_step = products_step if layer.spreads else tiling.tap_bytes
         self.panel_bytes = taps * packed.tap_bytes * (packed.panels // tiling.panels)
         self._packed_bytes = round_up(tiling.groups * tiling.panels * self.panel_bytes, CACHE_LINE)
-        self.transformed_section_bytes = 0
+        self.transformed_section_bytes = self._float_section_bytes = self._section_panels = 0
         if method := layer.toom_cook:
-            slabs = math.prod(d.phases for d in dimensions) * method.points
-            section_bytes = tiling.section // tiling.panel * pipeline.transformed_panel_bytes
-            self.transformed_section_bytes = slabs * section_bytes
+            points = math.prod(d.phases for d in dimensions) * method.points
+            self._section_panels = points * (tiling.section // tiling.panel)
+            self.transformed_section_bytes = self._section_panels * pipeline.right_panel_bytes
+            self._float_section_bytes = self._section_panels * pipeline.transformed_panel_bytes
 
     def nbytes(self, *, transformed: bool = True) -> int:
         tiling = self._pipeline.tiling
@@ -92,8 +94,15 @@ class WeightLayout:
             given = scales.address if scales else arrays.address(steps.keep(self._ones))
             steps.copy(places.scales, given, 4 * self._channels)
         self._copy(steps, weight, places.packed, backwards=False)
-        if transformed and self.transformed_section_bytes:
-            self._transform(steps, places, self._to_points, 1, 0, 0, backwards=False)
+        if not (transformed and self.transformed_section_bytes):
+            return
+        floats, tiling = places, self._pipeline.tiling
+        if in_int16 := self._pipeline.toom_cook.in_int16:
+            size = tiling.groups * tiling.sections * self._float_section_bytes
+            floats = places._replace(transformed=steps.scratch(size))
+        self._transform(steps, floats, self._to_points, 1, 0, 0, backwards=False)
+        if in_int16:
+            self._scale(steps, floats.transformed, places.transformed)
 
     def unpack(self, steps: Steps, places: Addresses, parts: int, flag: int, weight: View) -> None:
         """Add up parts of transformed gradients into a dense float32 array.
@@ -115,10 +124,24 @@ class WeightLayout:
     ) -> None:
         config = packing.PackConfig(self._pipeline.packing, backwards)
         function = cache.load(packing.generate_transform, config, self._target)
-        sizes = self._pipeline.transformed_panel_bytes, self.transformed_section_bytes
+        sizes = self._pipeline.transformed_panel_bytes, self._float_section_bytes
         start = arrays.address(steps.keep(table))
         arguments = *places[2:], self.panel_bytes, *sizes, start, start + table.nbytes, *parts
         self._run(steps, function, arguments, self.nbytes() * parts[0])
+
+    def _scale(self, steps: Steps, floats: int, scaled: int) -> None:
+        pipeline, tiling = self._pipeline, self._pipeline.tiling
+        function = cache.load(packing.generate_scale, pipeline.trip, self._target)
+        runs = tiling.groups * tiling.sections * self._section_panels * pipeline.runs
+        values = runs * pipeline.loop_depth * tiling.panel
+        share_out(
+            steps,
+            function,
+            runs,
+            lambda *span: (*span, floats, scaled),
+            _SCALING_COST * values,
+            values,
+        )
 
     def _run(self, steps: Steps, function: Function, arguments: Sequence[int], size: int) -> None:
         panels = self._pipeline.packing.groups * self._pipeline.packing.panels
@@ -178,14 +201,14 @@ class WeightLayout:
         """Where a panel's transformed weights are for each phase, point and tap group."""
         method, tiling = self._pipeline.toom_cook, self._pipeline.tiling
         size = self._pipeline.transformed_panel_bytes
-        points = np.arange(0, self.transformed_section_bytes, tiling.section // tiling.panel * size)
+        points = np.arange(0, self._float_section_bytes, tiling.section // tiling.panel * size)
         return np.add.outer(points, np.arange(0, size, size // method.tap_groups)).ravel()
 
     @cached_property
     def _terms(self) -> tuple[Array, Array, Array]:
         """The transform as a sparse matrix: each entry's slab, its tap and its factor."""
         method = self._pipeline.toom_cook
-        if method.points == 1:
+        if method.points == 1 and all(d.phases == 1 for d in self._dimensions):
             taps = np.arange(method.tap_groups)
             return taps, taps, np.ones(len(taps))
         factors = reduce(np.kron, map(_factors, self._dimensions, method.transforms))

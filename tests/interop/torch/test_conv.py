@@ -99,6 +99,26 @@ def test_opinfo_samples(rank, transposed):
         assert_same_passes(module, exact, sample.input, tolerance=2e-5)
 
 
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+def test_high_precision_reaches_every_way_of_running(kind):
+    torch.manual_seed(0)
+    module, x = kind(256, 256, 1), torch.randn(2, 256, 64, requires_grad=True)
+    exact, (weight, bias) = copy.deepcopy(module).double(), module.parameters()
+    function = jitgen.conv if kind is nn.Conv1d else jitgen.conv_transpose
+    expected = function(*(t.detach().numpy() for t in (x, weight, bias)), precision="high")
+    jt.accelerate(module, convolutions=True, precision="high")
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    (exact_gradient,) = torch.autograd.grad(exact(x.double()).square().sum(), x)
+    for each in module, pickle.loads(pickle.dumps(module)), compiled:
+        with torch.no_grad():
+            assert (each(x).numpy() == expected).all()
+        y = each(x)
+        assert (y.detach().numpy() == expected).all()
+        (gradient,) = torch.autograd.grad(y.square().sum(), x)
+        assert (gradient - exact_gradient).abs().max() < 3e-3 * exact_gradient.abs().max()
+    assert "_precision" not in vars(jt.restore(module))
+
+
 def test_output_size():
     module, exact, x = modules(*CASES[1])
     for size in ([11, 13], [2, 6, 12, 11]):

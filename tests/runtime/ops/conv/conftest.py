@@ -46,13 +46,16 @@ def block_bytes(monkeypatch):
 def use_transforms(monkeypatch):
     """A function that makes every call use these transforms, on the axes that can."""
 
-    def use(*transforms):
-        def with_these(layer, dimensions, *_):
+    def use(*transforms, int16_run=0):
+        def with_these(layer, dimensions, isa, *_):
             chosen = tuple(
                 Transform() if d.stride > 1 and d.spacing > 1 else transform
                 for d, transform in zip(dimensions, transforms, strict=True)
             )
             method = algorithms.method_of(dimensions, chosen)
+            if int16_run and (isa.avx2 or not isa.avx):  # AVX has no integer vectors of its width
+                method = method._replace(run_depth=int16_run, in_int16=True)
+                return layer._replace(toom_cook=method)
             if layer.depth % 16 == 0:
                 method = method._replace(run_depth=4)
             return layer._replace(toom_cook=method if method.points > 1 else None)

@@ -114,13 +114,13 @@ def test_the_chosen_transforms_are_accurate(channels, size, kernel, options, fuz
     ]
     errors = []
     choices = {"algorithm": "direct"}, {}, {"precision": "high"}
-    for choice in choices if fuzz or kernel == 5 else choices[:2]:
+    for choice in choices if fuzz or channels in (48, 128) else choices[:2]:
         results = [
             (function(*given, **options, **choice), exact) for function, given, exact in directions
         ]
         errors.append([np.abs(y - exact).max() / np.abs(exact).max() for y, exact in results])
     print(channels, size, kernel, options, *[f"{error:.1e}" for error in np.ravel(errors)])
-    assert np.all(np.max(errors, 1) <= (5e-6, 2e-5, 4e-4)[: len(errors)])
+    assert np.all(np.max(errors, 1) <= (5e-6, 2e-5, 1e-3)[: len(errors)])
     assert errors[0][0] != errors[1][0]
 
 
