@@ -25,12 +25,15 @@ def softplus(x: Node) -> Node:
 
 
 SIMPLE_POWERS: dict[float | None, Callable[[Node], Node]] = {
+    -2: lambda x: (1 / x) * (1 / x),
     -1: lambda x: 1 / x,
+    -0.5: lambda x: abs(1 / ops.sqrt(ops.where(ops.equal(x, -math.inf), math.inf, x))),
     0: lambda x: constant(1, x.dtype),
     0.5: ops.sqrt,
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
 }
 
 
@@ -64,6 +67,19 @@ def _signbit(x: Node) -> Node:
 def _logaddexp2(a: Node, b: Node) -> Node:
     distance = ops.where(ops.equal(a, b), 0, abs(a - b))
     return ops.maximum(a, b) + ops.log1p(ops.exp2(-distance)) * math.log2(math.e)
+
+
+def _logit(p: Node) -> Node:
+    """Around a half, the logarithm of the odds would lose its digits."""
+    return ops.where(p < 0.25, ops.log(p / (1 - p)), ops.log1p((p + p - 1) / (1 - p)))
+
+
+def _times_logarithm(logarithm: ops.Op) -> Callable[[Node, Node], Node]:
+    return lambda x, y: ops.where(ops.equal(x, 0) & ops.equal(y, y), 0, x * logarithm(y))
+
+
+def _entropy(x: Node) -> Node:
+    return ops.where(x < 0, -math.inf, _times_logarithm(ops.log)(-x, x))
 
 
 def _integer_power(base: Node, exponent: Node) -> Node:
@@ -101,6 +117,7 @@ ON_FLOATS: dict[str, Callable[..., Node]] = {name: ops.OPS[name] for name in _OW
     "deg2rad": lambda x: x * (math.pi / 180),
     "degrees": lambda x: x * (180 / math.pi),
     "divide": operator.truediv,
+    "entr": _entropy,
     "expit": ops.sigmoid,
     "fabs": abs,
     "float_power": _power,
@@ -117,7 +134,9 @@ ON_FLOATS: dict[str, Callable[..., Node]] = {name: ops.OPS[name] for name in _OW
     "log_expit": lambda x: -softplus(-x),
     "logaddexp": logaddexp,
     "logaddexp2": _logaddexp2,
+    "logit": _logit,
     "multiply": operator.mul,
+    "ndtr": lambda x: ops.erfc(x * -math.sqrt(0.5)) * 0.5,
     "negative": operator.neg,
     "positive": _unchanged,
     "power": _power,
@@ -129,6 +148,8 @@ ON_FLOATS: dict[str, Callable[..., Node]] = {name: ops.OPS[name] for name in _OW
     "signbit": _signbit,
     "square": lambda x: x * x,
     "subtract": operator.sub,
+    "xlog1py": _times_logarithm(ops.log1p),
+    "xlogy": _times_logarithm(ops.log),
 }
 
 _AS_ON_FLOATS = """

@@ -1,11 +1,12 @@
 """A graph of array operations, which computes nothing until it is stored.
 
 An element-wise operation is just a node. Its variables stand for *sources*, which broadcast as in
-NumPy: arrays in memory, views of other tensors, and reductions.
+NumPy: arrays in memory, views of other tensors, reductions, and tensors that are made of pieces.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ from jitgen.runtime.machine.steps import Steps, View, c_strides
 from jitgen.runtime.ops.axes import Shape, broadcast_shape
 from jitgen.runtime.ops.fusion import lanes
 from jitgen.runtime.ops.fusion.nests import Nest, Stores
+from jitgen.runtime.ops.fusion.pieces import Piece, passes
 from jitgen.runtime.ops.fusion.schedule import Schedule
 from jitgen.runtime.ops.fusion.space import Space, Strided
 
 MOST_NODES = 4096  # of a computation, once its views have been followed to the arrays
 MOST_DEPTH = 64  # of views and reductions inside one another
+MOST_PIECES = 256
 
 _TYPES: dict[np.dtype[Any], DType] = {np.dtype(bool): BOOL}
 
@@ -99,6 +102,7 @@ class Graph:
         self._steps, self._space = steps, Space()
         self._schedule = Schedule(steps, self._space, name)
         self._sources: dict[Node, _Source] = {}
+        self._pieces: dict[Node, Sequence[Piece]] = {}
         self._counts: list[tuple[object, Tensor]] = []
         self._operations = 0
         self.is_element_wise = True  # so far, there has been no view and no reduction
@@ -186,10 +190,49 @@ class Graph:
 
         return self._source(reducer.lanes, shape, element, nodes)
 
+    def assembled(self, shape: Shape, dtype: DType, pieces: Sequence[Piece]) -> Tensor:
+        """The pieces are stored straight into a result, or else into scratch when one is read."""
+        if len(pieces) > MOST_PIECES:
+            raise TooLargeError(f"more than {MOST_PIECES} pieces in one array")
+        self.is_element_wise = False
+
+        @cache
+        def stored() -> Node:
+            return self.load(self._copied(whole, shape), "pieces").node
+
+        def element(index: Index) -> Node:
+            return self._elements([stored()], index)[0]
+
+        whole = self._source(dtype, shape, element, [piece.tensor.node for piece in pieces])
+        self._pieces[whole.node] = pieces
+        return whole
+
+    def updated(self, tensor: Tensor, positions: Sequence[Position], values: Tensor) -> Tensor:
+        """With the values in place of a view, each of whose axes lies along at most one."""
+        steps = [each.steps[0] if each.steps else None for each in positions]
+        shape = tuple([values.shape[step[0]] if step else 1 for step in steps])
+        own = {step[0]: along(axis) for axis, step in enumerate(steps) if step}
+        index = [own.get(axis, Position()) for axis in range(len(values.shape))]
+        if index != [*map(along, range(len(shape)))]:
+            values = self.reindexed(values, shape, index)
+        places = tuple([(x.start, step[1] if step else 1) for x, step in zip(positions, steps)])
+        everywhere = ((0, 1),) * len(shape)
+        if (places, shape) == (everywhere, tensor.shape):
+            return values
+        pieces = self._pieces_of(tensor)
+        pieces = [Piece(everywhere, tensor)] if pieces is None else pieces
+        return self.assembled(tensor.shape, tensor.dtype, [*pieces, Piece(places, values)])
+
     def memory_order(self, tensors: Sequence[Tensor]) -> list[int]:
         """How the axes of tensors of one shape lie in their arrays, innermost first."""
         shape = tensors[0].shape
-        if len(shape) < 2 or not math.prod(shape):
+        pieces = self._pieces_of(tensors[0])
+        tensors = [tensor for tensor in tensors if self._pieces_of(tensor) is None]
+        if not tensors and (
+            filled := [x.tensor for x in pieces or () if math.prod(x.tensor.shape)]
+        ):
+            return self.memory_order(filled[:1])
+        if not tensors or len(shape) < 2 or not math.prod(shape):
             return list(range(len(shape)))[::-1]
         axes, index = self._loops(shape)
         roots = self._elements([tensor.node for tensor in tensors], index)
@@ -203,9 +246,23 @@ class Graph:
         A view may be what an element-wise graph loads, but must not otherwise overlap itself
         or any other array.
         """
-        if not math.prod(shape := views[0].shape):
+        if not math.prod(views[0].shape):
             return
-        axes, index = self._loops(shape)
+        plain = []
+        for tensor, view in zip(tensors, views):
+            if (pieces := self._pieces_of(tensor)) is None:
+                plain.append((tensor, view))
+            for each in passes(pieces or ()):
+                self.store([piece.tensor for piece in each], [piece.inside(view) for piece in each])
+        if plain:
+            self._store_together(*zip(*plain))
+
+    def _pieces_of(self, tensor: Tensor) -> Sequence[Piece] | None:
+        is_whole = tensor.node in self._pieces and self._sources[tensor.node].shape == tensor.shape
+        return self._pieces[tensor.node] if is_whole else None
+
+    def _store_together(self, tensors: Sequence[Tensor], views: Sequence[View]) -> None:
+        axes, index = self._loops(views[0].shape)
         outputs = [self.load(view, "out", tensor.dtype) for view, tensor in zip(views, tensors)]
         roots = self._elements([tensor.node for tensor in (*outputs, *tensors)], index)
         if len(ordered(roots)) > MOST_NODES:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jitgen.dtypes import BOOL
 from jitgen.expr import ops
-from jitgen.expr.tracing import TraceError
+from jitgen.expr.tracing import TraceError, call
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, understood_dtype
 from jitgen.runtime.ops.fusion.tensors import mapped
 from jitgen.runtime.ops.jit.stand_ins import (
@@ -156,15 +156,33 @@ class TracingNumpy:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(np, name)
+        if name in ("empty", "full", "ones", "zeros"):
+            return partial(_filled, value)
         is_conversion = name in ("array", "asanyarray", "asarray", "ascontiguousarray")
         return partial(_converted, value) if is_conversion else value
 
 
+def _filled(make: Any, shape: Any, *args: Any, **options: Any) -> Any:
+    """It is traced if its shape comes from the arguments. Otherwise it may be any table."""
+    if not isinstance(shape, tuple | list) or not any(isinstance(n, StandIn) for n in shape):
+        return make(shape, *args, **options)
+    fill = (args[0] if args else options.get("fill_value", 0.0)) if make is np.full else 0.0
+    name, like = make.__name__, as_traced(_trace_of(*shape), fill)
+    return call(name, FUNCTIONS[f"{name}_like"], (like, *args), options | {"shape": shape})
+
+
 def _converted(convert: Any, a: Any, dtype: Any = None, **options: Any) -> Any:
-    if not isinstance(a, StandIn):
+    if not _holds_arrays(a) and not isinstance(a, StandIn):
         return convert(a, dtype, **options)
+    if isinstance(a, tuple | list):
+        a = np.stack([_converted(np.asarray, item) for item in a])
     (a,) = traced(a)
     copies = options.pop("copy", convert is np.array)
     if options.keys() - {"order"}:
         raise TraceError(f"this call of {convert.__name__}", "give it only a dtype")
     return _astype(a, a.dtype if dtype is None else dtype, copy=bool(copies))
+
+
+def _holds_arrays(value: Any) -> bool:
+    is_nested = isinstance(value, tuple | list)
+    return any(map(_holds_arrays, value)) if is_nested else isinstance(value, TracedArray)

@@ -12,7 +12,7 @@ from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.machine.symbols import Symbol
 from jitgen.runtime.ops.fusion.tensors import Tensor, element_type
-from jitgen.runtime.ops.jit import captures, functions, reducing  # noqa: F401
+from jitgen.runtime.ops.jit import captures, formulas, functions, joining, reducing  # noqa: F401
 from jitgen.runtime.ops.jit.numbers import Scalar
 from jitgen.runtime.ops.jit.stand_ins import Number, TracedArray, TypedNumber, as_traced
 from jitgen.runtime.ops.jit.trace import Trace, supported
@@ -67,7 +67,7 @@ def _stand_in(trace: Trace, label: str, value: Any) -> Any:
         assert value.array
         if type(value.array.value) is float:
             return Number(trace, Scalar(value))
-        return TracedArray(trace, trace.load(value, label), is_shared=True)
+        return TracedArray(trace, trace.load(value, label), is_given=True)
     if type(value) is FunctionType:
         return captures.with_global(value, np, functions.TracingNumpy())
     if type(value) is captures.Typed:

@@ -14,7 +14,7 @@ from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.fusion import reductions
 from jitgen.runtime.ops.fusion.tensors import Position, Tensor, along
 from jitgen.runtime.ops.jit.stand_ins import FUNCTIONS, TracedArray, as_traced, implements, traced
-from jitgen.runtime.ops.jit.trace import UNSUPPORTED, NumpyType
+from jitgen.runtime.ops.jit.trace import MATRIX_PRODUCT, NumpyType
 from jitgen.runtime.ops.jit.views import axes_in, broadcast_to, one_axis
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -150,6 +150,16 @@ def _position(
     return reducing.finished(reducing.apply(reductions.position, a, largest=largest))
 
 
+def _position_of_number(
+    largest: bool, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
+) -> TracedArray:
+    (a,) = traced(a)
+    if a.tensor.dtype.is_float and a.size:
+        a.trace_.faults.append((np.isnan(a).all(axis).any().tensor, "All-NaN slice encountered"))
+        a = np.where(np.isnan(a), a.dtype.type(-math.inf if largest else math.inf), a)
+    return _position(largest, a, axis, out, keepdims=keepdims)
+
+
 def _truth(
     every: bool,
     a: Any,
@@ -238,6 +248,8 @@ FUNCTIONS.update(
         "any": partial(_truth, False),
         "argmax": partial(_position, True),
         "argmin": partial(_position, False),
+        "nanargmax": partial(_position_of_number, True),
+        "nanargmin": partial(_position_of_number, False),
         "add.reduce": partial(_reduce_method, "sum"),
         "fmax.reduce": partial(_reduce_method, "nanmax"),
         "fmin.reduce": partial(_reduce_method, "nanmin"),
@@ -287,8 +299,11 @@ def _vecdot(x1: Any, x2: Any, *, axis: Any = -1, keepdims: Any = False) -> Any:
 
 @implements("dot", "inner")
 def _dot(a: Any, b: Any) -> Any:
-    if any(x.ndim != 1 for x in traced(a, b)):
-        raise TraceError("a matrix product", UNSUPPORTED)
+    a, b = traced(a, b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    if b.ndim > 1:
+        raise TraceError("a matrix product", MATRIX_PRODUCT)
     return _vecdot(a, b)
 
 

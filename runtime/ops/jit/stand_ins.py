@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partialmethod
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -28,12 +28,13 @@ from jitgen.runtime.ops.jit.trace import (
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# What stands for each of NumPy's functions, by name. `functions` and `reducing` add to it.
+# What stands for each of NumPy's functions, by name. The modules beside this one add to it.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
+_NO_KEY = object()
 _METHODS = """
-    all any argmax argmin astype clip conj copy max mean min prod ravel round squeeze std sum
-    swapaxes var
+    all any argmax argmin astype clip conj copy diagonal dot max mean min prod ravel repeat round
+    squeeze std sum swapaxes trace var
 """
 
 
@@ -56,6 +57,9 @@ class StandIn(Tracer):
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if name in FUNCTIONS and name != "clip":
             return call(name, FUNCTIONS[name], operands, options)
+        if method == "outer":
+            a, b = traced(*operands)
+            return ufunc(a[..., *[None] * b.ndim], b, **options)
         if method != "__call__":
             raise TraceError(name, UNSUPPORTED)
         if others := options.keys() - {"out", "dtype"}:
@@ -144,33 +148,57 @@ class Number(StandIn):
         return np.array(self.value(), dtype)
 
 
-class TracedArray(StandIn):
-    """`is_shared` says that another name may see its elements, so that they must not change."""
+class _Origin(NamedTuple):
+    """What a view is a view of."""
 
-    def __init__(self, trace: Trace, tensor: Tensor, *, is_shared: bool = False) -> None:
+    base: TracedArray
+    tensor: Tensor  # the base's, when the view last agreed with it
+    key: Any  # the index that gives the view, or `_NO_KEY`
+
+
+class TracedArray(StandIn):
+    """A change gives it another tensor. One that `is_given` belongs to the caller, and has none."""
+
+    def __init__(self, trace: Trace, tensor: Tensor, *, is_given: bool = False) -> None:
         super().__init__(trace)
-        self.tensor, self.is_shared = tensor, is_shared
+        self._tensor, self._is_given = tensor, is_given
+        self._origin: _Origin | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._origin and self._origin.base.tensor is not self._origin.tensor:
+            raise TraceError("a view of an array that has changed since", "take the view again")
+        return self._tensor
 
     def like(self, tensor: Tensor) -> TracedArray:
         return TracedArray(self.trace_, tensor)
 
-    def viewed(self, tensor: Tensor) -> TracedArray:
-        self.is_shared = True
-        return TracedArray(self.trace_, tensor, is_shared=True)
+    def viewed(self, tensor: Tensor, key: Any = _NO_KEY) -> TracedArray:
+        view = self.like(tensor)
+        if tensor.shape:  # NumPy would give a scalar, which is a copy
+            view._origin = _Origin(self, self.tensor, key)
+        return view
+
+    def change(self, tensor: Tensor) -> None:
+        """Give all its elements new values, and so some of its base's too."""
+        if self._is_given:
+            raise TraceError("a change in place to an argument", "change a copy, and return that")
+        if self._origin:
+            base, _, key = self._origin
+            if key is _NO_KEY:
+                raise TraceError("a change in place to a view that is no slice", "change a copy")
+            base[key] = self.like(tensor)
+            self._origin = _Origin(base, base.tensor, key)
+        self._tensor = tensor
 
     def assign(self, value: Any) -> Self:
         if not self.ndim:  # NumPy would have a scalar here, which cannot change
             return value  # type: ignore[no-any-return]
-        if self.is_shared:
-            raise TraceError(
-                "a change in place to an argument or a view",
-                "write a = a + b and return it; pass out= to store it",
-            )
         if not np.can_cast(value.dtype, self.dtype, "same_kind"):
             raise TypeError(f"cannot cast the result from {value.dtype} to {self.dtype} in place")
         if value.tensor.shape != self.tensor.shape:
             raise ValueError(f"a result of shape {value.shape} does not fit in {self.shape}")
-        self.tensor = value.tensor.astype(self.tensor.dtype)
+        self.change(value.tensor.astype(self.tensor.dtype))
         return self
 
     @property  # type: ignore[misc]
@@ -233,6 +261,14 @@ class TracedArray(StandIn):
     def __getitem__(self, key: Any) -> Any:
         return FUNCTIONS["__getitem__"](self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        origin = value._origin if type(value) is TracedArray else None
+        # After `a[key] += b`, Python assigns the view to itself.
+        if not (
+            origin and origin.base is self and origin.key is key and origin.tensor is self.tensor
+        ):
+            FUNCTIONS["__setitem__"](self, key, value)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
@@ -244,12 +280,13 @@ class TracedArray(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if hasattr(TracedArray, name):  # a property has raised a `TraceError`, which says more
+            return object.__getattribute__(self, name)
         raise TraceError(f"the attribute {name}", UNSUPPORTED)
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array with {self.ndim} axes>"
 
-    __setitem__ = refused("assignment to an index", "use np.where")
     __index__ = __int__ = refused("an array as a Python number", "pass the number as an argument")
     __array__ = refused("a conversion to a NumPy array", "use np.asarray(x) or x.astype(dtype)")
 

@@ -24,6 +24,7 @@ NumpyType = np.dtype[Any]
 Operand = Tensor | Scalar | int | float
 
 UNSUPPORTED = "docs/jit.md lists the operations that can; do this one outside the function"
+MATRIX_PRODUCT = "use np.dot for one with a vector, and do any other outside the function"
 
 _WRITTEN_NUMBERS = frozenset(n / 2 for n in range(-8, 9))
 
@@ -49,6 +50,8 @@ class Trace:
         array: Array = real_array("an operand", value)
         if array.ndim == 0 and not self.numbers_vary:
             return Tensor(constant(array.item(), supported(array.dtype, "an operand")), ())
+        # It is read only after the function has returned, which may change it meanwhile.
+        array = array.copy("K") if array.flags.writeable else array
         return self.load(view_of(self.steps.keep(array)), "constant")
 
     def tensor(self, operand: Operand, dtype: DType) -> Tensor:
@@ -68,6 +71,8 @@ class Trace:
             return self._at_run_time(operand, value).astype(dtype)
         if dtype == BOOL:
             return Tensor(constant(bool(operand), BOOL), ())
+        if isinstance(operand, float) and not dtype.is_float:
+            return Tensor(constant(operand, F64), ()).astype(dtype)
         return Tensor(constant(dtype.nearest(operand), dtype), ())
 
     def ufunc(self, name: str, operands: Sequence[Operand], dtype: Any = None) -> Tensor:
@@ -75,7 +80,9 @@ class Trace:
         if name in LOGICAL:
             return mapped(LOGICAL[name], *(self.tensor(operand, BOOL) for operand in operands))
         if name not in ON_FLOATS and name not in ON_INTEGERS:
-            raise TraceError("the matrix product @" if name == "matmul" else name, UNSUPPORTED)
+            if name == "matmul":
+                raise TraceError("the matrix product @", MATRIX_PRODUCT)
+            raise TraceError(name, UNSUPPORTED)
         wanted = None if dtype is None else np.dtype(dtype)
         given: Any = tuple(map(_type_of, operands))
         *types, result = _loop_types(name, given, wanted)
@@ -125,7 +132,7 @@ class Trace:
         """The exponent itself, if it is one of those that need no general power."""
         given = exponent.given
         if not isinstance(given, View):
-            return next((n for n in (2, 3, 1, 0, -1) if given == n), exponent)
+            return next((n for n in (2, 3, 4, 1, 0, -1, -2) if given == n), exponent)
         if exponent.is_argument:
             word = self.steps.word(given)
             for simple in 2.0, 0.5:

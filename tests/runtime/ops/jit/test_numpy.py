@@ -2,10 +2,12 @@
 
 import inspect
 import math
+import operator
 
 import numpy as np
 import pytest
 import scipy.special
+from numpy.lib.stride_tricks import sliding_window_view
 
 import jitgen
 from jitgen.expr.numpy_functions import ON_FLOATS, ON_INTEGERS
@@ -103,6 +105,75 @@ def test_views():
     assert_as_numpy(function, X)
 
 
+def test_views_that_numpy_builds_from_others():
+    def function(x):
+        y = x[0] * 2
+        return (
+            np.fliplr(y) + np.flipud(y),
+            *(np.rot90(x, k, (2, 0)) for k in (1, 2, -1)),
+            *np.split(y, 3, 1),
+            *np.array_split(y, 4, axis=-1),
+            *np.split(y, [1, 3, 99]),
+            *np.meshgrid(y[0], y[:, 0], x[:2, 0, 0]),
+            *np.meshgrid(y[0], y[:, 0], sparse=True, indexing="ij"),
+            *np.broadcast_arrays(y[:, :1], y[0]),
+            *(np.diagonal(x, k, 2, 0) for k in (0, 2, -18, 30)),
+            np.atleast_2d(y[0]) + np.atleast_1d(y.trace(1)),
+            sliding_window_view(y, (2, 4)).max((-1, -2)),
+            sliding_window_view(x.sum(0), 18, -1).mean(-1),
+        )
+
+    assert_as_numpy(function, X)
+
+
+def test_formulas():
+    def function(x, gaps, n):
+        p, y = x[..., :3], x[0]
+        return (
+            np.polyval([1, 2.5, y[0, 0]], x) + np.polyval(y[0, :4], x),
+            np.polyval([1, 2], n),
+            np.cross(p, p[0, 1]),
+            np.cross(n[:3], n[3:6], axis=0),
+            np.trapezoid(x) + np.trapezoid(x, y[0]) + np.trapezoid(x, x * x),
+            np.trapezoid(x, y[:, 0], axis=1) + np.trapezoid(x, dx=0.5, axis=1),
+            *np.gradient(y, 2, 0.5),
+            np.gradient(n, axis=-1),
+            np.triu(x, 2) + np.tril(x, -1),
+            np.tril(n[0]),
+            np.subtract.outer(y, n[0]),
+            np.dot(x, y[0]) + x.dot(2)[..., 0],
+            np.isposinf(1 / np.rint(x)) ^ np.isneginf(1 / np.rint(y)),
+            np.nanargmax(gaps[1:], -1) + np.nanargmin(gaps),
+            np.array([np.allclose(x, x + 1e-9), np.allclose(x, y), np.array_equal(x, y)]),
+            np.array([np.array_equal(gaps, gaps), np.array_equal(gaps, gaps, equal_nan=True)]),
+        )
+
+    assert_as_numpy(function, X, GAPS, INTEGERS)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int8", "bool"])
+def test_einsum(dtype):
+    def function(x):
+        y, square = x[0], x[:5, :, :5]
+        return (
+            np.einsum("ij,ij->i", y, y),
+            np.einsum("...k, ...k", x, y),
+            np.einsum("Bij,kj,i->kB", x, y, y[:, 0]),
+            np.einsum("ji", y),
+            np.einsum("iji->ji", square),
+            np.einsum("iii", square),
+        )
+
+    assert_as_numpy(function, np.rint(X * 9).astype(dtype))
+
+
+def test_simple_powers_at_the_ends_of_the_range():
+    x = np.array([0, 5e-324, 1e-155, 1e-80, 0.3, 1e77, 1e160, np.inf, np.nan])
+    powers = jitgen.jit(lambda x: (x**-2, x**-0.5, x**4))
+    for y in x, -x:
+        np.testing.assert_allclose(powers(y), powers.__wrapped__(y), 1e-15, 1e-323)
+
+
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
 def test_reductions(axis):
     def function(x, gaps):
@@ -171,6 +242,12 @@ def _add_in_place(x):
     x += 1
 
 
+def _read_an_old_view(x):
+    y = x.copy()
+    row, y[0, 0] = y[0], 1
+    return row + 1
+
+
 REFUSED = [
     (lambda x: x if x.sum() > 0 else -x, "truth"),
     (lambda x: x[x > 0], "indexing with an array"),
@@ -180,9 +257,13 @@ REFUSED = [
     (lambda x: x.cumsum(), "cumsum"),
     (lambda x: np.add.accumulate(x), r"add\.accumulate"),
     (lambda x: math.exp(x[0, 0]), "Python number"),
-    (lambda x: np.array([x, x]), "conversion"),
+    (lambda x: np.float32(x), "conversion"),
+    (lambda x: np.dot(x, x.T), "matrix product"),
+    (lambda x: np.pad(x, 1, "median"), "padding by"),
+    (lambda x: np.negative(y := x.copy().T, out=y), "view that is no slice"),
+    (_read_an_old_view, "changed since"),
     (lambda x: x.reshape(-1, order="F"), "this call of reshape"),
-    (_assign, "assignment"),
+    (_assign, "in place"),
     (_add_in_place, "in place"),
 ]
 
@@ -204,6 +285,17 @@ def test_what_cannot_be_traced_is_named_with_its_line(function, operation):
         (lambda x: x.sum(2), np.exceptions.AxisError),
         (lambda x: x.reshape(4, -1), ValueError),
         (lambda x: x & 1, TypeError),
+        (lambda x: np.concatenate([x, x.T]), ValueError),
+        (lambda x: np.stack([x, x[1:]]), ValueError),
+        (lambda x: np.split(x, 2), ValueError),
+        (lambda x: np.pad(x, -1), ValueError),
+        (lambda x: np.einsum("ij,j->k", x, x[0]), ValueError),
+        (lambda x: np.einsum("i", x), ValueError),
+        (lambda x: np.einsum("ii", x), ValueError),
+        (lambda x: np.nanargmax(x * np.nan, 1), ValueError),
+        (lambda x: sliding_window_view(x, 6, 0), ValueError),
+        (lambda x: operator.setitem(x.copy(), 0, x), ValueError),
+        (lambda x: operator.setitem(x.copy(), x[0] > 0, 1), IndexError),
         (lambda x: x.max(where=x > 0), ValueError),
     ],
 )
