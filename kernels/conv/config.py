@@ -62,7 +62,7 @@ class Layer(NamedTuple):
     path: Path = Path.CHANNELS
     taps: int = 1  # only a layer that spreads is specialised on them
     toom_cook: ToomCook | None = None
-    # Whether the planar path spreads: it then reads float32 planes in place, and stages a plane of
+    # Whether the planar path spreads: it then reads float32 input in place, and stages a plane of
     # products for each tap and output channel.
     spreads_planes: bool = False
 

@@ -142,7 +142,7 @@ class Stager:
 
     def _transpose_planes(self, pixel: Pixel) -> None:
         v = self._square(pixel, self.lanes)
-        for first, channels in self._channel_groups(pixel.channels, v.lanes):
+        for first, channels in channel_groups(self.asm, pixel.channels, v.lanes):
             for run in self.runs(first):
                 target = first * pixel.target.size + run.staged
                 for span in spans(v, run.pixels):
@@ -160,7 +160,7 @@ class Stager:
             for columns, trips in unrolled(run.pixels, v.lanes):
                 with asm.repeat(trips, "columns"):
                     target = run.staged.copy()
-                    for first, channels in self._channel_groups(pixel.channels, v.lanes):
+                    for first, channels in channel_groups(self.asm, pixel.channels, v.lanes):
                         span = Span(v.first(channels), first)
                         pixels = self._read_several(
                             pixel, span, run.places, self.pixel_steps, columns
@@ -227,18 +227,19 @@ class Stager:
                 place += step
         return rows + [span.v.zeros()] * (span.v.lanes - count) if count < span.v.lanes else rows
 
-    def _channel_groups(self, channels: int, size: int) -> Iterator[tuple[Int, int]]:
-        """Generate a `for` body for whole groups and a short one: (first channel, channels)."""
-        whole = channels - channels % size
-        for first in self.asm.range(0, whole, size, "channels") if whole else ():
-            yield first, size
-        if whole < channels:
-            yield self.asm.integer(whole), channels - whole
-
     def _square(self, pixel: Pixel, most: int) -> Vectors:
         """Vectors for transposing: no wider than the channels need."""
         v = pixel.lanes(self.asm)
         return Vectors(self.asm, v.dtype, v.fitting(min(pixel.block, most, v.lanes)).width)
+
+
+def channel_groups(asm: Assembler, channels: int, size: int) -> Iterator[tuple[Int, int]]:
+    """Generate a `for` body for whole groups and a short one: (first channel, channels)."""
+    whole = channels - channels % size
+    for first in asm.range(0, whole, size, "channels") if whole else ():
+        yield first, size
+    if whole < channels:
+        yield asm.integer(whole), channels - whole
 
 
 def _with_pre_ops(pixel: Pixel, pre_ops: Fusion, operands: Sequence[Int]) -> Pixel:

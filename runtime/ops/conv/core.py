@@ -103,8 +103,8 @@ def planner_for(
     source, weights = operand_types(spec, x_dtype)
     depth, columns = (channels // spec.groups for channels in spec.channels)
     layer = Layer(spec.groups, depth, columns, weights, source == S8)
-    has_planes = not (source_last or spec.pre_ops) and source == weights == F32
-    layer = with_best_path(layer, dimensions, target.isa, has_planes)
+    as_is = source == weights == F32 and not spec.pre_ops
+    layer = with_best_path(layer, dimensions, target.isa, as_is, source_last)
     if spec.channels[0] == 1 and layer.path is not Path.PLANAR and not varies_before:
         source_last = True  # one channel needs no transposing
     if spec.algorithm == "auto":

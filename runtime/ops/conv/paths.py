@@ -13,17 +13,18 @@ _PLANAR_SLOWDOWN = (3.0, 1.8, 1.3)
 _SPREAD_SLOWDOWN = 1.15  # its products go through the L2 cache
 _TYPICAL_SPREAD_BLOCK_BYTES = 2**20
 _PLANES_SLOWDOWN = 1.25  # rows also end in short tiles
+_TRANSPOSING_COST = 0.4  # of one value
 _FEWEST_PLANE_ROWS = 4  # a tile of fewer waits for its latency as long
 _PLANE_PRODUCTS_COST = 6  # of storing a vector of them, and adding it to its outputs
 _ONE_WIDE_VECTOR = 1.4  # a tile of one 64-byte vector waits for its broadcasts
 
 
 def with_best_path(
-    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, has_planes: bool = False
+    layer: Layer, dimensions: Sequence[Dimension], isa: Isa, as_is: bool = False, last: bool = True
 ) -> Layer:
     """Compare the paths by the vector instructions that they spend on one position.
 
-    `has_planes` says that the input is float32 planes, which can be multiplied as they are.
+    `as_is` says that the input is float32 and needs no pre-ops, and `last` where its channels are.
     """
     groups, depth, columns = layer[:3]
     if depth == columns == 1 and groups >= _FEWEST_DEPTHWISE:
@@ -47,10 +48,10 @@ def with_best_path(
         costs[Path.SPREAD] = inputs * (4 + products) + taps * vectors + phases * (6 + vectors)
         rows = max(taps * columns, _FEWEST_PLANE_ROWS)
         products = rows * (depth + _PLANE_PRODUCTS_COST) * repeats * _PLANES_SLOWDOWN / lanes
-        cost = inputs * products + phases * 2 * columns
-        staging = inputs * depth / 2  # which the planar path has counted
+        cost = inputs * (products + last * depth * _TRANSPOSING_COST) + phases * 2 * columns
+        staging = (not last) * inputs * depth / 2  # which the planar path has counted
         others = [each + staging * (path is not Path.PLANAR) for path, each in costs.items()]
-        if has_planes and columns <= PLANAR_ROWS and cost < min(others):
+        if as_is and columns <= PLANAR_ROWS and cost < min(others):
             return layer._replace(path=Path.PLANAR, taps=taps, spreads_planes=True)
     path = min(costs, key=costs.__getitem__)
     return layer._replace(path=path, taps=taps if path is Path.SPREAD else 1)

@@ -40,6 +40,8 @@ def lay_out(
         positions = larger(positions, staged_pixels)
     elif tiling.path is Path.PLANAR:
         plane = _odd_lines(staged + 4 * (_OVERRUN + tiling.format.columns))
+        if config.layer.spreads_planes:
+            strip = 4 * tiling.depth * pipeline.packing.format.columns
         staged, strip = pipeline.planes * plane, larger(strip, tiling.section * plane)
     elif transforms:
         method = pipeline.toom_cook

@@ -16,8 +16,8 @@ def path(request, monkeypatch):
     """
     chosen = Path.__members__.get(request.param.upper(), Path.PLANAR)
 
-    def with_this_path(layer, dimensions, _isa, has_planes):
-        spreads_planes = has_planes and request.param == "spread_planes"
+    def with_this_path(layer, dimensions, _isa, as_is, _last):
+        spreads_planes = as_is and request.param == "spread_planes"
         layer = layer._replace(path=chosen, spreads_planes=spreads_planes)
         taps = math.prod(dimension.taps for dimension in dimensions)
         return layer._replace(taps=taps) if layer.spreads else layer

@@ -78,18 +78,19 @@ def test_padding_follows_pre_ops_and_the_residual_precedes_post_ops(isa, guard, 
     assert_close(layer(placed(x), residual=placed(residual)), laid_out(expected, last))
 
 
+@both_layouts
 @pytest.mark.parametrize("path", ["spread_planes"], indirect=True)
-def test_planes_are_spread_in_place(isa, guard, block_bytes, path, fuzz):
-    rng = np.random.default_rng([*isa.encode()])
+def test_the_planar_path_spreads_its_input_in_place(isa, guard, block_bytes, path, last, fuzz):
+    rng = np.random.default_rng([*isa.encode(), last])
     for _ in range(30 if fuzz else 1):
         block_bytes(int(2 ** rng.uniform(9, 18)))
         channels = [(1, 64, 1), (2, 9, 2), (1, 53, 3), (1, 100, 4)][rng.integers(4)]
         rank, mode = rng.integers(1, 4), rng.choice(PADDING_MODES).item()
-        check_random_problem(rng, channels, rank, False, mode, guard)
+        check_random_problem(rng, channels, rank, last, mode, guard)
         x_shape, weight_shape, options = oracle.random_problem(rng, channels, rng.integers(1, 3))
         x, weight = normal(rng, *x_shape), normal(rng, *weight_shape)
-        y = jitgen.conv_transpose(guard(x), weight, **options)
-        assert_close(y, oracle.transposed(x, weight, **options))
+        y = jitgen.conv_transpose(guard(laid_out(x, last)), weight, channels_last=last, **options)
+        assert_close(y, laid_out(oracle.transposed(x, weight, **options), last))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 1)])
