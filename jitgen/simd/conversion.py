@@ -46,7 +46,7 @@ def narrow(value: Vec, dtype: DType) -> Register:
         return value.register
     if v.dtype == F32:
         if dtype == F16 and v.isa.avx2:
-            v.asm.VCVTPS2PH(packed := _half_register(v), value, 0)
+            v.asm.VCVTPS2PH(packed := _half_register(v), value.register, 0)
             return packed
         if dtype == F16:
             return _pack(_half_from_float(value), dtype)

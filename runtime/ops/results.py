@@ -17,6 +17,7 @@ _ALIGNED_BYTES = 2**19  # from here, stores that split cache lines cost more tha
 class Result(NamedTuple):
     tensor: Tensor
     out: View | None = None  # of the same shape
+    order: Sequence[int] | None = None  # of a new array's axes; by default as the inputs' lie
 
 
 def store_results(
@@ -24,12 +25,12 @@ def store_results(
 ) -> list[Any]:
     """What a planner returns for each. `read` are the arrays that an `out` might overlap."""
     groups: list[list[int]] = []
-    for n, (tensor, out) in enumerate(results):
+    for n, (tensor, out, _) in enumerate(results):
         if same := [each for each in groups if results[each[0]].tensor.shape == tensor.shape]:
             same[0].append(n)
         else:
             groups.append([n])
-        for _, other in results[:n] if out else ():
+        for _, other, _ in results[:n] if out else ():
             if out and other and overlap(out, other):
                 steps.before(_check_separate, out, other)
     in_place = graph.is_element_wise and len(groups) == 1
@@ -49,7 +50,8 @@ def store_results(
             else:
                 order = order or graph.memory_order(tensors)
                 aligned = math.prod(shape) * dtype.itemsize >= _ALIGNED_BYTES
-                targets[n] = empty_in_order(steps, shape, order, dtype, aligned=aligned)
+                chosen = results[n].order or order
+                targets[n] = empty_in_order(steps, shape, chosen, dtype, aligned=aligned)
         graph.store(tensors, [targets[n] for n in group])
     return [_finished(steps, result, targets[n]) for n, result in enumerate(results)]
 

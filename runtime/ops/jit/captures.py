@@ -9,10 +9,11 @@ That leaves alone any part that has changed its type, and the launch then finds 
 """
 
 import builtins
+import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from itertools import chain, repeat
 from types import (
@@ -44,6 +45,10 @@ _LIBRARIES |= {"_functools", "_operator", "builtins", "functools", "itertools", 
 _IMMUTABLE = np.dtype, np.ufunc, Enum, EllipsisType, bytes, complex, frozenset, range
 _READING_METHODS = frozenset({"get", "items", "keys", "values"})
 _DEFAULTS = "__defaults__", "__kwdefaults__"
+_RECORD_MEMBERS = {  # what a dataclass has beside its fields, unless it is given methods
+    *vars(dataclasses.make_dataclass("Record", [], frozen=True)),
+    *("__firstlineno__", "__post_init__", "__static_attributes__"),
+}
 _MOST_DEPTH = 32
 _MISSING, _ITSELF = object(), object()
 
@@ -151,6 +156,8 @@ class Capture:
             return parts(lambda x: (_list, *x))
         if kind is dict and (not uses or uses.keys() <= _READING_METHODS):
             return parts(lambda x: (as_dict, *x, *x.values()))
+        if uses is None and _is_record(kind):
+            return parts(lambda x: (_record, kind, vars(x)), first=2)
         if uses is None or kind in (list, dict):
             return None
         names, missing = tuple(uses), repeat(_MISSING)
@@ -265,6 +272,14 @@ def _is_constant(value: Any, uses: Uses) -> bool:
     return is_function and _is_library(value.__module__ or "")
 
 
+def _is_record(kind: type) -> bool:
+    """Whether an instance is only its attributes, with no method that could read anything else."""
+    if not dataclasses.is_dataclass(kind):
+        return kind is SimpleNamespace
+    members = {name for each in kind.__mro__[:-1] for name in vars(each)}
+    return members <= _RECORD_MEMBERS | {field.name for field in dataclasses.fields(kind)}
+
+
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES and ".random" not in module
 
@@ -295,12 +310,12 @@ def _rebuilt_function(function: FunctionType, *values: Any) -> FunctionType:
     return copy
 
 
-def with_global(function: Any, old: object, new: object) -> Any:
-    """A user's function that sees `new` where its globals have `old`. Others stay as they are."""
+def with_globals(function: Any, replacements: Mapping[int, object]) -> Any:
+    """A user's function with the globals of these ids replaced. Others stay as they are."""
     if type(function) is not FunctionType or _is_constant(function, None):
         return function
     code, names = function.__code__, function.__globals__
-    names = {name: new if value is old else value for name, value in names.items()}
+    names = {name: replacements.get(id(value), value) for name, value in names.items()}
     copy = FunctionType(code, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -322,6 +337,12 @@ def as_dict(*keys_then_values: Any) -> dict[Any, Any]:
 def _namespace(*names_then_values: Any) -> SimpleNamespace:
     found = as_dict(*names_then_values).items()
     return SimpleNamespace(**{name: value for name, value in found if value is not _MISSING})
+
+
+def _record(kind: Any, attributes: dict[str, Any]) -> Any:
+    record = kind.__new__(kind)
+    vars(record).update(attributes)
+    return record
 
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:

@@ -18,6 +18,7 @@ from jitgen.runtime.ops.jit.stand_ins import (
     implements,
     integer,
     operand,
+    stored,
     traced,
 )
 from jitgen.runtime.ops.jit.trace import Trace, fits, result_type, supported
@@ -25,8 +26,12 @@ from jitgen.runtime.ops.jit.views import broadcast_to
 
 FUNCTIONS.update(
     {
-        "conj": lambda a: a.copy(),
+        "conj": np.copy,
         "divmod": divmod,
+        "fix": np.trunc,
+        "imag": np.zeros_like,
+        "iscomplexobj": lambda _: False,
+        "isrealobj": lambda _: True,
         "ndim": lambda a: traced(a)[0].ndim,
         "real": lambda val: val,
         "shape": lambda a: traced(a)[0].shape,
@@ -40,15 +45,21 @@ def _trace_of(*values: Any) -> Trace:
 
 
 @implements("astype")
-def _astype(x: TracedArray, dtype: Any, *, copy: bool = True) -> TracedArray:
+def _astype(
+    x: TracedArray, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+) -> TracedArray:
     wanted = supported(understood_dtype(dtype), "astype")
-    return x if wanted == x.tensor.dtype and not copy else x.like(x.tensor.astype(wanted))
+    if not np.can_cast(x.dtype, NUMPY_TYPES[wanted], casting):
+        raise TypeError(f"cannot cast {x.dtype} to {wanted.numpy_name} by the rule {casting!r}")
+    result = x if wanted == x.tensor.dtype and not copy else x.like(x.tensor.astype(wanted))
+    x.trace_.ask_for_order(result.tensor, order)
+    return result
 
 
 @implements("copy")
-def _copy(a: Any) -> TracedArray:
+def _copy(a: Any, order: str = "K") -> TracedArray:
     (a,) = traced(a)
-    return TracedArray(a.trace_, a.tensor)
+    return _astype(a, a.dtype, order)
 
 
 @implements("result_type")
@@ -69,9 +80,19 @@ def _where(condition: Any, x: Any, y: Any) -> TracedArray:
 
 @implements("clip")
 def _clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> TracedArray:
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
     bounds = [min if a_min is None else a_min, max if a_max is None else a_max]
+    return stored(_clipped(a, bounds), out, "clip")
+
+
+def _clipped(a: Any, bounds: list[Any]) -> TracedArray:
     a = traced(a, *(bound for bound in bounds if isinstance(bound, StandIn)))[0]
     trace, dtype = a.trace_, a.tensor.dtype
     for side, bound in enumerate(bounds):  # NumPy drops a Python int that could clip nothing
@@ -89,7 +110,7 @@ def _clip(
 def _round(a: Any, decimals: Any = 0) -> Any:
     (a,), digits = traced(a), int(integer(decimals))
     if a.dtype.kind in "iu" and digits >= 0:
-        return a.copy()
+        return _copy(a)
     if digits == 0:
         return np.rint(a)
     scale = 10.0 ** abs(digits)
@@ -110,10 +131,14 @@ FUNCTIONS["zeros_like"] = lambda a, dtype=None, *, shape=None: _full_like(a, 0, 
 
 
 @implements("nan_to_num")
-def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
     (x,) = traced(x)
+    if not copy:
+        return x.assign(_nan_to_num(x, True, nan, posinf, neginf))
     if x.dtype.kind != "f":
-        return x.copy()
+        return _copy(x)
     largest, dtype = float(np.finfo(x.dtype).max), x.dtype
     result = _where(x == np.inf, largest if posinf is None else posinf, x)
     result = _where(x == -np.inf, -largest if neginf is None else neginf, result)
@@ -156,10 +181,11 @@ class TracingNumpy:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(np, name)
-        if name in ("empty", "full", "ones", "zeros"):
-            return partial(_filled, value)
-        is_conversion = name in ("array", "asanyarray", "asarray", "ascontiguousarray")
-        return partial(_converted, value) if is_conversion else value
+        return REPLACEMENTS.get(id(value), value)
+
+
+def _of_a_list(reduce: Any, a: Any, *args: Any, **options: Any) -> Any:
+    return reduce(_converted(np.asarray, a) if _holds_arrays(a) else a, *args, **options)
 
 
 def _filled(make: Any, shape: Any, *args: Any, **options: Any) -> Any:
@@ -178,11 +204,24 @@ def _converted(convert: Any, a: Any, dtype: Any = None, **options: Any) -> Any:
         a = np.stack([_converted(np.asarray, item) for item in a])
     (a,) = traced(a)
     copies = options.pop("copy", convert is np.array)
-    if options.keys() - {"order"}:
+    order = options.pop("order", "C" if convert is np.ascontiguousarray else "K")
+    if options:
         raise TraceError(f"this call of {convert.__name__}", "give it only a dtype")
-    return _astype(a, a.dtype if dtype is None else dtype, copy=bool(copies))
+    return _astype(a, a.dtype if dtype is None else dtype, order, copy=bool(copies))
 
 
 def _holds_arrays(value: Any) -> bool:
     is_nested = isinstance(value, tuple | list)
     return any(map(_holds_arrays, value)) if is_nested else isinstance(value, TracedArray)
+
+
+# What a traced function finds in place of these globals, by their ids.
+REPLACEMENTS: dict[int, object] = {id(np): TracingNumpy()} | {
+    id(getattr(np, name)): partial(replacement, getattr(np, name))
+    for replacement, names in (
+        (_filled, "empty full ones zeros"),
+        (_converted, "array asanyarray asarray ascontiguousarray"),
+        (_of_a_list, "all any max mean min prod std sum var"),
+    )
+    for name in names.split()
+}

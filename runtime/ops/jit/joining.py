@@ -17,6 +17,7 @@ from jitgen.runtime.ops.jit.stand_ins import (
     implements,
     integer,
     operand,
+    stored,
     traced,
 )
 from jitgen.runtime.ops.jit.trace import result_type, supported
@@ -122,7 +123,7 @@ def _append(arr: Any, values: Any, axis: Any = None) -> TracedArray:
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape).copy()
-    shifts, axes, a = integers(shift), integers(axis), a.copy()
+    shifts, axes, a = integers(shift), integers(axis), np.copy(a)
     (count,) = np.broadcast_shapes(len(shifts), len(axes))
     for n in range(count):
         chosen = one_axis(axes[n % len(axes)], a.ndim)
@@ -136,7 +137,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise TraceError(f"padding by {mode!r}", "use constant, edge, reflect, symmetric or wrap")
-    a = array.copy()
+    a: Any = np.copy(array)
     widths, fills = _pairs(pad_width, a.ndim), _pairs(constant_values, a.ndim)
     for axis, (width, fill) in enumerate(zip(widths, fills)):
         before, after = (
@@ -206,3 +207,10 @@ def _repeat(a: TracedArray, repeats: Any, axis: Any = None) -> Any:
     spaced: Any = np.expand_dims(a, chosen + 1)
     repeated = broadcast_to(spaced, (*before, length, count, *after))
     return repeated.reshape((*before, length * count, *after)).copy()
+
+
+@implements("copyto")
+def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+    trace = traced(dst, src, where)[0].trace_
+    source = trace.tensor(given := operand(trace, src), result_type([given, operand(trace, dst)]))
+    stored(TracedArray(trace, source), dst, "copyto", where)

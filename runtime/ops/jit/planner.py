@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgen.origins import running_user_code
+from jitgen.runtime.machine import dispatch
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View
 from jitgen.runtime.machine.symbols import Symbol
@@ -51,12 +52,14 @@ def plan(
 
     tensors = [as_traced(trace, leaf).tensor for leaf in _leaves(returned) if _is_array(leaf)]
     outs: Any = [None] * len(tensors) if out is None else _checked(steps, out, tensors)
+    orders = [*map(trace.order_of, tensors)]
     if out is not None:
         tensors = [x.astype(element_type(view.dtype)) for x, view in zip(tensors, outs)]
-    results = [*map(Result, tensors, outs), *(Result(fault) for fault, _ in trace.faults)]
+    results = [*map(Result, tensors, outs, orders), *(Result(fault) for fault, _ in trace.faults)]
     stored = store_results(steps, trace.graph, results, trace.views)
     for flag, (_, message) in zip(stored[len(tensors) :], trace.faults):
-        steps.after(_raise_if, flag, message)
+        if not dispatch.target().dry:  # or no kernel has set the flag
+            steps.after(_raise_if, flag, message)
     if observe:
         observe(trace)
     return _with_leaves(steps, returned, iter(stored))
@@ -69,7 +72,7 @@ def _stand_in(trace: Trace, label: str, value: Any) -> Any:
             return Number(trace, Scalar(value))
         return TracedArray(trace, trace.load(value, label), is_given=True)
     if type(value) is FunctionType:
-        return captures.with_global(value, np, functions.TracingNumpy())
+        return captures.with_globals(value, functions.REPLACEMENTS)
     if type(value) is captures.Typed:
         supported(dtype := np.dtype(value.dtype), label)
         return TypedNumber(value.number, dtype)

@@ -307,6 +307,11 @@ def _dot(a: Any, b: Any) -> Any:
     return _vecdot(a, b)
 
 
+@implements("vdot")
+def _vdot(a: Any, b: Any) -> Any:
+    return _vecdot(*(x.ravel() for x in traced(a, b)))
+
+
 @implements("vector_norm")
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
     (x,) = traced(x)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from functools import partialmethod
+from functools import cache, partial, partialmethod
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
-from jitgen.expr.tracing import TraceError, Tracer, call, refused
+from jitgen.expr.tracing import TraceError, Tracer, call
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import View
 from jitgen.runtime.machine.symbols import Symbol
+from jitgen.runtime.ops.axes import broadcast_shape
 from jitgen.runtime.ops.fusion.tensors import Tensor, element_type
 from jitgen.runtime.ops.jit import numbers
 from jitgen.runtime.ops.jit.numbers import Scalar
@@ -33,8 +34,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _NO_KEY = object()
 _METHODS = """
-    all any argmax argmin astype clip conj copy diagonal dot max mean min prod ravel repeat round
-    squeeze std sum swapaxes trace var
+    all any argmax argmin astype clip conj diagonal dot max mean min prod ravel repeat round
+    squeeze std sum swapaxes take trace var
 """
 
 
@@ -51,32 +52,52 @@ class StandIn(Tracer):
         self.trace_ = trace  # an array has a method named `trace`
 
     def operate(self, name: str, operands: tuple[Any, ...]) -> Any:
-        return self._ufunc(name, operands)
+        return _traced_call(lambda *xs: self._ufunc(name, xs), getattr(np, name), operands, {})
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it comes from numbers alone, and so has a `value` while it is traced."""
+        return True
+
+    def value(self) -> Any:
+        """The plan then serves only calls that have the same."""
+        raise NotImplementedError
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __int__(self) -> int:
+        return int(self.value())
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __index__(self) -> int:
+        return operator.index(self.value())
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if name in FUNCTIONS and name != "clip":
-            return call(name, FUNCTIONS[name], operands, options)
-        if method == "outer":
-            a, b = traced(*operands)
-            return ufunc(a[..., *[None] * b.ndim], b, **options)
-        if method != "__call__":
-            raise TraceError(name, UNSUPPORTED)
-        if others := options.keys() - {"out", "dtype"}:
-            raise TraceError(f"{min(others)}= of {name}", "leave it out, or use np.where")
-        result = self._ufunc(name, operands, options.get("dtype"))
-        for out in options.get("out", ()):
-            if not isinstance(out, TracedArray):
-                raise TraceError(f"{name} into a NumPy array", "write a = a + b, not a += b")
-            return out.assign(result)
-        return result
+        trace = partial(self._trace_ufunc, ufunc, method, name)
+        return _traced_call(trace, getattr(ufunc, method), operands, options)
 
     def __array_function__(
         self, function: Any, _types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if (name := function.__name__) not in FUNCTIONS:
-            raise TraceError(name, UNSUPPORTED)
-        return call(name, FUNCTIONS[name], args, kwargs)
+        return _traced_call(partial(_trace_function, function.__name__), function, args, kwargs)
+
+    def _trace_ufunc(
+        self, ufunc: Any, method: str, name: str, *operands: Any, **options: Any
+    ) -> Any:
+        if method == "outer":
+            a, b = traced(*operands)
+            return ufunc(a[..., *[None] * b.ndim], b, **options)
+        if method != "__call__" or (name in FUNCTIONS and name != "clip"):
+            return _trace_function(name, *operands, **options)
+        if others := options.keys() - {"out", "dtype", "where"}:
+            raise TraceError(f"{min(others)}= of {name}", "leave it out")
+        result = self._ufunc(name, operands, options.get("dtype"))
+        (out,) = options.get("out", (None,))
+        return stored(result, out, name, options.get("where", True))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -101,7 +122,7 @@ class Number(StandIn):
     def operate(self, name: str, operands: tuple[Any, ...]) -> Any:
         if not all(isinstance(x, Number) or type(x) in (bool, int, float) for x in operands):
             if all(isinstance(x, StandIn | np.ndarray | np.generic) for x in operands):
-                return self._ufunc(name, operands)
+                return super().operate(name, operands)
             return NotImplemented
         given = tuple([x.scalar if isinstance(x, Number) else x for x in operands])
         result = numbers.compute(self.trace_.steps, name, given)
@@ -123,14 +144,11 @@ class Number(StandIn):
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __float__(self) -> float:
-        return float(self.value())
-
-    def __int__(self) -> int:
-        return int(self.value())
-
-    def __index__(self) -> int:
-        return int(self.value().__index__())
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        getattr(self.scalar.kind, name)  # asking for one that numbers lack pins nothing
+        return getattr(self.value(), name)
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.value(), digits)
@@ -163,12 +181,23 @@ class TracedArray(StandIn):
         super().__init__(trace)
         self._tensor, self._is_given = tensor, is_given
         self._origin: _Origin | None = None
+        self.evaluate: Callable[[], Any] | None = None  # with NumPy, if it is known
 
     @property
     def tensor(self) -> Tensor:
         if self._origin and self._origin.base.tensor is not self._origin.tensor:
             raise TraceError("a view of an array that has changed since", "take the view again")
         return self._tensor
+
+    @property
+    def is_known(self) -> bool:
+        return self.evaluate is not None
+
+    def value(self) -> Any:
+        if self.evaluate is None:
+            hint = "use NumPy's functions in place of Python's, or pass the number as an argument"
+            raise TraceError("an array as a Python number", hint)
+        return self.evaluate()
 
     def like(self, tensor: Tensor) -> TracedArray:
         return TracedArray(self.trace_, tensor)
@@ -189,17 +218,21 @@ class TracedArray(StandIn):
                 raise TraceError("a change in place to a view that is no slice", "change a copy")
             base[key] = self.like(tensor)
             self._origin = _Origin(base, base.tensor, key)
-        self._tensor = tensor
+        self._tensor, self.evaluate = tensor, None
 
     def assign(self, value: Any) -> Self:
         if not self.ndim:  # NumPy would have a scalar here, which cannot change
             return value  # type: ignore[no-any-return]
+        self.change(self.cast_in(value).tensor)
+        return self
+
+    def cast_in(self, value: TracedArray) -> TracedArray:
+        """The value with this array's dtype and shape, as far as a ufunc's `out` allows."""
         if not np.can_cast(value.dtype, self.dtype, "same_kind"):
             raise TypeError(f"cannot cast the result from {value.dtype} to {self.dtype} in place")
-        if value.tensor.shape != self.tensor.shape:
+        if broadcast_shape([value.tensor.shape, shape := self.tensor.shape]) != shape:
             raise ValueError(f"a result of shape {value.shape} does not fit in {self.shape}")
-        self.change(value.tensor.astype(self.tensor.dtype))
-        return self
+        return self.like(Tensor(value.tensor.astype(self.tensor.dtype).node, shape))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -238,6 +271,23 @@ class TracedArray(StandIn):
     def real(self) -> Self:
         return self
 
+    @property
+    def imag(self) -> Any:
+        return np.zeros_like(self)
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    def item(self) -> Any:
+        return self.value().item()
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def copy(self, order: str = "C") -> Any:
+        return np.copy(self, order)  # type: ignore[call-overload]
+
     def transpose(self, *axes: Any) -> Any:
         is_one = len(axes) == 1 and not isinstance(axes[0], int)
         return FUNCTIONS["transpose"](self, axes[0] if is_one else axes or None)
@@ -247,7 +297,7 @@ class TracedArray(StandIn):
         return call("reshape", FUNCTIONS["reshape"], arguments, options)
 
     def flatten(self) -> Any:
-        return self.copy().ravel().copy()
+        return np.copy(self.ravel())
 
     def view(self, dtype: Any) -> TracedArray:
         if (wanted := supported(np.dtype(dtype), "view")).size != self.itemsize:
@@ -287,8 +337,16 @@ class TracedArray(StandIn):
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array with {self.ndim} axes>"
 
-    __index__ = __int__ = refused("an array as a Python number", "pass the number as an argument")
-    __array__ = refused("a conversion to a NumPy array", "use np.asarray(x) or x.astype(dtype)")
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.value()) if digits is None else np.round(self, digits)
+
+    def __bool__(self) -> bool:
+        return bool(self.value()) if self.is_known else Tracer.__bool__(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if not self.is_known:
+            raise TraceError("a conversion to a NumPy array", "use np.asarray or astype")
+        return np.array(self.value(), dtype)
 
 
 class TypedNumber(TracedArray):
@@ -297,7 +355,7 @@ class TypedNumber(TracedArray):
     def __init__(self, number: Number, dtype: NumpyType) -> None:
         trace = number.trace_
         super().__init__(trace, trace.tensor(number.scalar, element_type(dtype)))
-        self.number = number
+        self.number, self.evaluate = number, lambda: dtype.type(number.value())
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -306,22 +364,70 @@ class TypedNumber(TracedArray):
     def __bool__(self) -> bool:
         return bool(self.number)
 
-    def __float__(self) -> float:
-        return float(self.number)
 
-    def __index__(self) -> int:
-        return self.number.__index__()
+def _trace_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if name not in FUNCTIONS:
+        raise TraceError(name, UNSUPPORTED)
+    return call(name, FUNCTIONS[name], args, kwargs)
 
-    def __int__(self) -> int:
-        return int(self.number)
+
+def _traced_call(
+    trace: Callable[..., Any], compute: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Of numbers alone, NumPy can `compute` what cannot be traced, or what must have a value."""
+    given = args, tuple(kwargs.values())
+    if not _is_known(given):
+        return trace(*args, **kwargs)
+
+    @cache
+    def evaluate() -> Any:
+        positional, values = _value_of(given)
+        with np.errstate(all="ignore"):
+            return compute(*positional, **dict(zip(kwargs, values)))
+
+    try:
+        result = trace(*args, **kwargs)
+    except TraceError:
+        return evaluate()
+    if type(result) is TracedArray and not result.ndim and not result.is_known:
+        result.evaluate = evaluate
+    return result
+
+
+def _is_known(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_known, value))
+    return not isinstance(value, StandIn) or value.is_known
+
+
+def _value_of(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_value_of, value))
+    return value.value() if isinstance(value, StandIn) else value
 
 
 def _method(self: TracedArray, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return call(name, FUNCTIONS[name], (self, *args), kwargs)
+    def compute(number: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(number, name)(*args, **kwargs)
+
+    return _traced_call(partial(_trace_function, name), compute, (self, *args), kwargs)
 
 
 for _name in _METHODS.split():
     setattr(TracedArray, _name, partialmethod(_method, _name))
+
+
+def stored(result: TracedArray, out: Any, name: str, where: Any = True) -> Any:
+    """What a function with these `out` and `where` arguments returns."""
+    if out is None:
+        if where is not True:
+            raise TraceError(f"where= of {name}", "give it out= too, or use np.where")
+        return result
+    if not isinstance(out, TracedArray):
+        raise TraceError(f"{name} into a NumPy array", "write a = a + b, not a += b")
+    if where is not True:
+        result = FUNCTIONS["where"](where, out.cast_in(result), out)
+    return out.assign(result)
 
 
 def operand(trace: Trace, value: Any) -> Operand:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitgen.dtypes import BOOL, F32, F64, S64, U64, DType
-from jitgen.expr.graph import constant
+from jitgen.expr.graph import Node, constant, ordered
 from jitgen.expr.numpy_functions import LOGICAL, ON_FLOATS, ON_INTEGERS, SIMPLE_POWERS, known_value
 from jitgen.expr.tracing import TraceError
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
@@ -36,7 +36,22 @@ class Trace:
         self.numbers_vary = numbers_vary
         self.views: list[View] = []  # of every array that it reads
         self.faults: list[tuple[Tensor, str]] = []  # a truth value, and its ValueError
+        self._orders: dict[Node, list[int]] = {}
         self._scalars: dict[object, Tensor] = {}
+
+    def ask_for_order(self, tensor: Tensor, order: str | None) -> None:
+        """It matters only if the tensor, or an element-wise function of it, becomes a result."""
+        axes = list(range(len(tensor.shape)))
+        if order not in ("A", "C", "F", "K", None):
+            raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K'; got {order!r}")
+        if order in ("C", "F") and len(axes) > 1:
+            self._orders[tensor.node] = axes if order == "F" else axes[::-1]
+
+    def order_of(self, tensor: Tensor) -> list[int] | None:
+        """The axes from the innermost, if the function has asked."""
+        nodes = reversed(ordered([tensor.node])) if self._orders else ()
+        orders = (self._orders[node] for node in nodes if node in self._orders)
+        return next((order for order in orders if len(order) == len(tensor.shape)), None)
 
     def load(self, view: View, label: str) -> Tensor:
         if not view.dtype.isnative:

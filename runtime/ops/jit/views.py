@@ -15,7 +15,6 @@ from jitgen.runtime.ops.fusion.tensors import Position, Tensor, along, mapped
 from jitgen.runtime.ops.jit.stand_ins import (
     FUNCTIONS,
     TracedArray,
-    TypedNumber,
     implements,
     integer,
     traced,
@@ -44,6 +43,12 @@ def integers(value: Any) -> Shape:
     )
 
 
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, TracedArray):
+        return value.is_known and value.dtype.kind in "iu"
+    return isinstance(value, int | np.integer | Symbol) and not isinstance(value, bool)
+
+
 def _is_vector(value: Any) -> bool:
     return type(value) is np.ndarray and value.ndim == 1
 
@@ -61,10 +66,7 @@ def selection(a: TracedArray, key: Any) -> tuple[Shape, list[Position]]:
     """The shape of `a[key]`, and where that lies on each of a's axes."""
     keys = list(key) if type(key) is tuple else [key]
     for each in keys:
-        is_integer = isinstance(each, int | np.integer | TypedNumber | Symbol) and not isinstance(
-            each, bool
-        )
-        if not (is_integer or each is None or each is ... or isinstance(each, slice)):
+        if not (_is_integer(each) or each is None or each is ... or isinstance(each, slice)):
             if isinstance(each, float):
                 raise IndexError(f"an index must be an integer or a slice; got {each!r}")
             raise TraceError("indexing with an array, a list or a mask", "use slices or np.where")
@@ -147,7 +149,9 @@ def _reshape(a: TracedArray, shape: Any) -> TracedArray:
 
 
 @implements("ravel")
-def _ravel(a: TracedArray) -> TracedArray:
+def _ravel(a: TracedArray, order: str = "C") -> TracedArray:
+    if order != "C":
+        raise TraceError(f"ravel in order {order!r}", "transpose the array first")
     return _reshape(a, a.size)
 
 
@@ -196,7 +200,7 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
         axes[:2] = axes[:2][::-1]
     grids: Any = [_expand_dims(x.ravel(), [*{*axes} - {n}]) for x, n in zip(traced(*xi), axes)]
     return tuple(
-        [x.copy() if copy else x for x in (grids if sparse else _broadcast_arrays(*grids))]
+        [np.copy(x) if copy else x for x in (grids if sparse else _broadcast_arrays(*grids))]
     )
 
 
@@ -223,6 +227,12 @@ def _split(is_even: bool, ary: TracedArray, indices_or_sections: Any, axis: Any 
             raise ValueError("array split does not result in an equal division")
         edges = tuple([n * size + min(n, longer) for n in range(1, sections)])
     return [along_axis(ary, chosen, *ends) for ends in pairwise((0, *edges, length))]
+
+
+@implements("take")
+def _take(a: TracedArray, indices: Any, axis: Any = None) -> TracedArray:
+    a, chosen = (_ravel(a), 0) if axis is None else (a, one_axis(axis, a.ndim))
+    return a.like(_indexed(a, (*[slice(None)] * chosen, indices)).tensor)
 
 
 @implements("diagonal")
@@ -256,8 +266,14 @@ def _sliding_window_view(x: TracedArray, window_shape: Any, axis: Any = None) ->
 
 
 @implements("diff")
-def _diff(a: TracedArray, n: Any = 1, axis: Any = -1) -> TracedArray:
+def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
+    given = [part for part in (prepend, a, append) if part is not None]
+    parts = traced(*given)
+    a = parts[prepend is not None]
     chosen = one_axis(axis, a.ndim)
+    if len(parts) > 1 and n:
+        end = [1 if each == chosen else length for each, length in enumerate(a.tensor.shape)]
+        a = np.concatenate([x if x.ndim else broadcast_to(x, end) for x in parts], chosen)
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
     for _ in range(integer(n)):

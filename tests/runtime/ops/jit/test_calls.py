@@ -1,5 +1,6 @@
 """Arguments, results, `out=`, and what a function reads from outside itself."""
 
+import dataclasses
 import functools
 import math
 import pickle
@@ -52,6 +53,33 @@ def test_a_function_may_use_the_values_of_its_numbers():
     before = generated()
     function(X, 1, 2, 11.0)
     assert generated() == before
+
+
+def test_what_numpy_makes_of_numbers_has_a_value_too():
+    @jitgen.jit
+    def function(x, h, typed):
+        rows = x[: int(np.ceil(h))] if np.abs(h - 2) < 2 else x[np.clip(typed, 0, 3).astype(int)]
+        scale = math.log(np.sqrt(h) + typed.item()) + h.is_integer() + np.median([h, 1, typed])
+        return rows * np.linspace(0, h, x.shape[1]) / int(np.prod(x.shape)) + scale + math.trunc(h)
+
+    for _ in CALLS:
+        for case in (1.5, np.float32(1)), (3.0, np.float32(1)), (7.0, np.float32(2.5)):
+            assert_allclose(function(X, *case), function.__wrapped__(X, *case), 1e-6)
+
+
+def test_a_dataclass_may_be_passed_on():
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        gain: float
+        bias: np.ndarray
+
+    def helper(x, options):
+        return x * options.gain + options.bias
+
+    function = jitgen.jit(lambda x, options: helper(x, options) + 1)
+    for n in CALLS:
+        assert_array_equal(function(X, options := Options(n / 2, X + n)), helper(X, options) + 1)
+    assert "every call" not in function.explain(X, options)
 
 
 def test_globals_are_never_stale(monkeypatch):
@@ -179,6 +207,22 @@ def test_a_result_is_new_and_lies_in_memory_as_the_inputs_do():
     result = jitgen.jit(lambda x: x)(X.T)
     assert result.flags.f_contiguous
     assert not np.shares_memory(result, X)
+
+
+def test_a_result_has_the_order_that_is_asked_for():
+    def function(x):
+        y = (x + 1).astype("f4", order="F")
+        return np.ascontiguousarray(x.T) / 2, (x * 2).T.copy(), np.copy((x * 3).T), y
+
+    compiled = jitgen.jit(function)
+    for _ in CALLS:
+        for result, expected in zip(compiled(X), function(X)):
+            assert result.strides == expected.strides
+            assert_array_equal(result, expected)
+
+
+def test_a_listing_checks_no_value():
+    assert "vpmulld" in jitgen.jit(lambda n: n**n).listing(np.ones(9, "i4"), isa="avx2")
 
 
 def test_other_kinds_of_array(tmp_path):

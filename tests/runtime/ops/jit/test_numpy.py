@@ -7,6 +7,7 @@ import operator
 import numpy as np
 import pytest
 import scipy.special
+from numpy import asarray
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jitgen
@@ -232,6 +233,37 @@ def test_a_temporary_may_change_in_place():
         return same, total
 
     assert_as_numpy(function, X[0, 0, :19], INTEGERS)
+
+
+def test_ufuncs_and_functions_may_store_in_a_temporary():
+    def function(x, n):
+        y, z, filled = x * 2, x / np.rint(x), np.empty_like(x)
+        np.clip(y, -1, 1, out=y)
+        np.copyto(y, 7, where=n > 50)
+        np.nan_to_num(z, copy=False, posinf=9, neginf=-9)
+        filled.fill(x.nbytes)
+        return np.divide(x, n % 3, out=np.ones_like(x), where=n % 3 != 0), y, z, filled
+
+    assert_as_numpy(function, X[0, :, :19], INTEGERS[0])
+
+
+def test_less_usual_spellings():
+    def function(x):
+        return (
+            np.sum([x, x * 2], axis=0) + np.mean([x.max(), 1]) + x.imag + np.fix(x * 3),
+            np.diff(x, prepend=0, append=x[..., :2]),
+            x.take(-2, axis=1) + np.take(x, 30) + np.vdot(x, x) + round(x.sum(), 1),
+            asarray(x).astype("f4", casting="same_kind").ravel("C") * np.isrealobj(x),
+        )
+
+    assert_as_numpy(function, X)
+
+
+def test_constants_convert_to_every_dtype(isa):
+    def function(x):
+        return [x[:0].sum(dtype="f2"), *(np.ones_like(x).astype(each) for each in "?bHiQefd")]
+
+    assert_as_numpy(function, np.ones(3, np.float32))
 
 
 def _assign(x):
