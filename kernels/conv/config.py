@@ -16,8 +16,9 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels
 LONGEST_SCALED_RUN = 512  # that `scale_row` gives one step
 
-PLANAR_ROWS = 4
+PLANAR_ROWS = POINTWISE_ROWS = 4
 _SPREAD_ROWS = 6
+_DEEPEST_POINTWISE = 256  # a deeper strip leaves L1, and transposing costs little beside it
 _SCALED_RUN_ALIGNMENT = 32  # bytes of the widest store of int16
 _FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
 _ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
@@ -151,6 +152,7 @@ class ConvConfig(NamedTuple):
     padding_mode: str = "zeros"
     pre_ops: Fusion = Fusion()
     post_ops: Fusion = Fusion()
+    pointwise: bool = False  # whether each output pixel reads only the input at its own place
 
 
 class Pipeline(NamedTuple):
@@ -205,11 +207,30 @@ class Pipeline(NamedTuple):
     def buffers(self) -> bool:
         """Whether sums wait in scratch for a finishing pass, rather than go straight out."""
         config, tiling, _ = self
+        return not (config.result_last or tiling.path is Path.PLANAR) or self._needs_finishing
+
+    @property
+    def _needs_finishing(self) -> bool:
+        config = self.config
         return (
-            not (config.result_last or tiling.path is Path.PLANAR)
-            or config.result != self.finished
+            config.result != self.finished
             or bool(config.layer.toom_cook or config.post_ops.graph.inputs)
             or config.post_ops.graph.highest_cost > _FITS_BESIDE_TILE
+        )
+
+    @property
+    def keeps_planes(self) -> bool:
+        """Whether a block of long planes is left to `Pointwise`."""
+        config, tiling, _ = self
+        return (
+            config.pointwise
+            and not (config.source_last or config.result_last or config.pre_ops.graph)
+            and not (config.scaled or self._needs_finishing)
+            and config.source == config.layer.weights == F32
+            and tiling.path is Path.CHANNELS
+            and tiling.bundle == 1
+            and tiling.columns % POINTWISE_ROWS == 0
+            and tiling.depth <= _DEEPEST_POINTWISE
         )
 
     @property

@@ -128,6 +128,7 @@ def planner_for(
         spec.padding_mode if any(d.before or d.after for d in dimensions) else "zeros",
         Fusion(spec.pre_ops, varies_before),
         Fusion(spec.post_ops, varies_after),
+        pointwise=all(d._replace(dilation=1) == Dimension() for d in dimensions),
     )
     return ConvPlanner(config, dimensions, target)
 

@@ -33,6 +33,8 @@ def lay_out(
     config, tiling, _ = pipeline
     positions, staged_pixels = math.prod(block.positions), math.prod(block.staged)
     staged = staged_pixels * pipeline.staged_pitch * pipeline.reads_scratch
+    if pipeline.keeps_planes:  # each long run of pixels is staged in whole vectors
+        staged += staged // 4
     buffer = (math.prod(block.buffered) + _OVERRUN) * tiling.buffer_pitch * pipeline.buffers
     strip, taps = 4 * STRIP_PIXELS * tiling.format.lanes, math.prod(block.taps)
     plane = points = unscaled_tile = point_inputs = point_products = 0

@@ -93,6 +93,23 @@ def test_the_planar_path_spreads_its_input_in_place(isa, guard, block_bytes, pat
         assert_close(y, laid_out(oracle.transposed(x, weight, **options), last))
 
 
+def test_pointwise_planes_give_what_pixels_do(isa, guard, block_bytes, fuzz):
+    rng = np.random.default_rng([*isa.encode()])
+    for _ in range(30 if fuzz else 1):
+        groups, depth, columns = [(1, 5, 140), (2, 19, 28), (1, 8, 12)][rng.integers(3)]
+        weight, bias = normal(rng, groups * columns, depth, 1, 1), normal(rng, groups * columns)
+        options = {"groups": groups, "post_ops": [Eltwise("relu")]}
+        for size in (2, 3), (3, rng.integers(32, 48)), (1, rng.integers(200, 300)):
+            block_bytes(int(2 ** rng.uniform(16, 18)))
+            x = normal(rng, 2, groups * depth, *size)
+            y = jitgen.conv(
+                guard(x), weight, bias, out=guard(np.ones((2, len(bias), *size), "f4")), **options
+            )
+            assert_close(y, np.maximum(oracle.forward(x, weight, bias, groups=groups), 0))
+            pixel = jitgen.conv(x[..., -1:, -1:].copy(), weight, bias, **options)
+            assert np.array_equal(y[..., -1:, -1:], pixel)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (3, 1)])
 @pytest.mark.parametrize("gain_shape", [(19, 1, 1), (2, 19, 1, 1), ()])
 def test_planes_of_one_pixel_or_one_column(guard, size, gain_shape):
