@@ -21,6 +21,7 @@ _PLAIN = re.compile(
     r"|P(ADD|SUB|CMPEQ|CMPGT|(MIN|MAX)[SU])[BWDQ]|PSHUFB|MOVAPS)"
 )
 _MOST_OPERANDS = 4
+_MOST_STATEMENTS = 2**13  # a longer kernel gains too little for the time that it takes
 
 
 class _Loop(NamedTuple):
@@ -31,6 +32,8 @@ class _Loop(NamedTuple):
 
 def tighten(asm: Builder) -> None:
     """Hold the loops' constants in spare registers, and drop needless copies."""
+    if len(asm.statements) > _MOST_STATEMENTS:
+        return
     edit = _Edit(asm)
     for loop in _innermost_loops(asm.statements):
         if asm.isa.avx:

@@ -22,7 +22,7 @@ from jitgen.kernels.loops.nest.config import (
 from jitgen.runtime.machine import cache, threads, tuning
 from jitgen.runtime.machine.sharing import share_out
 from jitgen.runtime.machine.steps import Steps, Words
-from jitgen.runtime.machine.symbols import smaller
+from jitgen.runtime.machine.symbols import example, smaller
 from jitgen.runtime.ops.fusion import lanes
 from jitgen.runtime.ops.fusion.space import Space, Strided
 
@@ -103,9 +103,14 @@ def _packs(axis: int, arrays: Mapping[Node, Strided]) -> Iterator[Pack]:
 
     def follower(first: Node, place: int) -> Node | None:
         array = apart[first]
-        wanted = first.dtype, array.stored, array.strides, array.address + place * array.unit
-        found = (x for x, a in apart.items() if (x.dtype, a.stored, a.strides, a.address) == wanted)
-        return next(found, None)
+        address = array.address + place * array.unit
+        for x, other in apart.items():
+            # Leaving one out is never wrong, and a guard could not wait for a result's address.
+            if example(other.address) == example(address) and other.address == address:
+                is_alike = (x.dtype, other.stored) == (first.dtype, array.stored)
+                if is_alike and other.strides == array.strides:
+                    return x
+        return None
 
     for first in [*apart]:
         if (

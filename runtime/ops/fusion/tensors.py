@@ -5,7 +5,7 @@ NumPy: arrays in memory, views of other tensors, reductions, and tensors that ar
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 
 from jitgen.dtypes import BF16, BOOL, F64, S64, DType, dtype_named
 from jitgen.expr.graph import VARIABLE, Node, constant, ordered, substitute, variable, variables
-from jitgen.kernels.loops.nest.config import Role
+from jitgen.kernels.loops.nest.config import Role, instructions
 from jitgen.kernels.loops.reduce.reducer import Reducer
 from jitgen.runtime.machine.arrays import NUMPY_TYPES
 from jitgen.runtime.machine.steps import Steps, View, c_strides
@@ -26,6 +26,7 @@ from jitgen.runtime.ops.fusion.schedule import Schedule
 from jitgen.runtime.ops.fusion.space import Space, Strided
 
 MOST_NODES = 4096  # of a computation, once its views have been followed to the arrays
+MOST_INSTRUCTIONS = 8192  # which take some seconds to generate
 MOST_DEPTH = 64  # of views and reductions inside one another
 MOST_PIECES = 256
 
@@ -103,6 +104,7 @@ class Graph:
         self._schedule = Schedule(steps, self._space, name)
         self._sources: dict[Node, _Source] = {}
         self._pieces: dict[Node, Sequence[Piece]] = {}
+        self._originals: dict[Node, Tensor] = {}  # of the copies that a reshape takes
         self._counts: list[tuple[object, Tensor]] = []
         self._operations = 0
         self.is_element_wise = True  # so far, there has been no view and no reduction
@@ -162,7 +164,9 @@ class Graph:
         positions = [Position()] * len(tensor.shape)
         for old, new in matching_axes(tensor.shape, shape):
             if not all(self._space.can_merge(axes[a], axes[b], roots) for a, b in pairwise(old)):
-                return self.load(self._copied(tensor, shape), "copy")
+                copy = self._in_scratch(shape, tensor.dtype, [tensor])
+                self._originals[copy.node] = tensor
+                return copy
             # The index runs past the end of the last axis, into the next step of the one before.
             steps = c_strides([shape[axis] for axis in new], 1)
             positions[old[-1]] = Position(0, tuple(zip(new, steps)))
@@ -194,16 +198,7 @@ class Graph:
         """The pieces are stored straight into a result, or else into scratch when one is read."""
         if len(pieces) > MOST_PIECES:
             raise TooLargeError(f"more than {MOST_PIECES} pieces in one array")
-        self.is_element_wise = False
-
-        @cache
-        def stored() -> Node:
-            return self.load(self._copied(whole, shape), "pieces").node
-
-        def element(index: Index) -> Node:
-            return self._elements([stored()], index)[0]
-
-        whole = self._source(dtype, shape, element, [piece.tensor.node for piece in pieces])
+        whole = self._in_scratch(shape, dtype, [piece.tensor for piece in pieces])
         self._pieces[whole.node] = pieces
         return whole
 
@@ -227,7 +222,11 @@ class Graph:
         """How the axes of tensors of one shape lie in their arrays, innermost first."""
         shape = tensors[0].shape
         pieces = self._pieces_of(tensors[0])
-        tensors = [tensor for tensor in tensors if self._pieces_of(tensor) is None]
+        tensors = [
+            tensor
+            for tensor in tensors
+            if self._pieces_of(tensor) is None and not self._original_of(tensor)
+        ]
         if not tensors and (
             filled := [x.tensor for x in pieces or () if math.prod(x.tensor.shape)]
         ):
@@ -250,35 +249,54 @@ class Graph:
             return
         plain = []
         for tensor, view in zip(tensors, views):
-            if (pieces := self._pieces_of(tensor)) is None:
+            if (pieces := self._pieces_of(tensor)) is not None:
+                for each in passes(pieces):
+                    self.store([x.tensor for x in each], [x.inside(view) for x in each])
+            elif (original := self._original_of(tensor)) and view.is_dense:
+                strides = c_strides(original.shape, view.dtype.itemsize)
+                self.store([original], [View(view.address, original.shape, strides, view.dtype)])
+            else:
                 plain.append((tensor, view))
-            for each in passes(pieces or ()):
-                self.store([piece.tensor for piece in each], [piece.inside(view) for piece in each])
         if plain:
             self._store_together(*zip(*plain))
 
     def _pieces_of(self, tensor: Tensor) -> Sequence[Piece] | None:
-        is_whole = tensor.node in self._pieces and self._sources[tensor.node].shape == tensor.shape
-        return self._pieces[tensor.node] if is_whole else None
+        return self._pieces[tensor.node] if self._is_among(tensor, self._pieces) else None
+
+    def _original_of(self, tensor: Tensor) -> Tensor | None:
+        return self._originals[tensor.node] if self._is_among(tensor, self._originals) else None
+
+    def _is_among(self, tensor: Tensor, sources: Container[Node]) -> bool:
+        """As it is, and not broadcast."""
+        return tensor.node in sources and self._sources[tensor.node].shape == tensor.shape
 
     def _store_together(self, tensors: Sequence[Tensor], views: Sequence[View]) -> None:
         axes, index = self._loops(views[0].shape)
         outputs = [self.load(view, "out", tensor.dtype) for view, tensor in zip(views, tensors)]
         roots = self._elements([tensor.node for tensor in (*outputs, *tensors)], index)
-        if len(ordered(roots)) > MOST_NODES:
+        if len(nodes := ordered(roots)) > MOST_NODES:
             raise TooLargeError(f"more than {MOST_NODES} operations")
+        if instructions(nodes) > MOST_INSTRUCTIONS:
+            raise TooLargeError(f"more than {MOST_INSTRUCTIONS} instructions for each element")
         loops = self._space.in_memory_order(list(axes.values()), roots)
         self._schedule.store(Stores(loops, roots[: len(views)], roots[len(views) :]))
 
-    def _copied(self, tensor: Tensor, shape: Shape) -> View:
-        dtype = NUMPY_TYPES[tensor.dtype]
-        address = self._steps.scratch(math.prod(shape) * dtype.itemsize)
-        copy, view = (
-            View(address, each, c_strides(each, dtype.itemsize), dtype)
-            for each in (tensor.shape, shape)
-        )
-        self.store([tensor], [copy])
-        return view
+    def _in_scratch(self, shape: Shape, dtype: DType, parts: Sequence[Tensor]) -> Tensor:
+        """A tensor that `store` knows how to make. It is stored when it is first read."""
+        self.is_element_wise = False
+
+        @cache
+        def stored() -> Node:
+            address = self._steps.scratch(math.prod(shape) * dtype.size)
+            view = View(address, shape, c_strides(shape, dtype.size), NUMPY_TYPES[dtype])
+            self.store([whole], [view])
+            return self.load(view, "copy").node
+
+        def element(index: Index) -> Node:
+            return self._elements([stored()], index)[0]
+
+        whole = self._source(dtype, shape, element, [part.node for part in parts])
+        return whole
 
     def _loops(self, shape: Shape) -> tuple[dict[int, int], Index]:
         """A loop for each position in the shape that needs one, and the index inside them."""

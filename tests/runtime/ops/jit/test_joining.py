@@ -108,6 +108,21 @@ def test_pieces_go_straight_into_a_result():
     assert peak < 1.5 * out.nbytes
 
 
+def test_a_reshape_that_copies_goes_straight_into_a_result():
+    function, x = jitgen.jit(lambda x: np.tile(x + 1, 2)), X[0]
+    assert function.explain(x).startswith("kernel 1 of 1")
+    for out in np.empty((5, 42)), np.empty((42, 5)).T:
+        assert_array_equal(function(x, out=out), np.tile(x + 1, 2))
+
+
+def test_interleaved_results_are_not_planned_at_every_call(monkeypatch):
+    function, x = jitgen.jit(lambda a: (np.cross(a, a[::-1]), a[:, ::-1] * 2)), X.reshape(-1, 3)
+    for _ in range(3):
+        function(x)
+    monkeypatch.setattr("jitgen.runtime.ops.jit.planner.Trace", None)
+    assert_array_equal(function(x), function.__wrapped__(x))
+
+
 def test_too_many_pieces_are_refused():
     with pytest.raises(ValueError, match="more than 256 pieces"):
         jitgen.jit(lambda x: np.stack(list(x)))(np.ones((300, 2)))

@@ -1,5 +1,6 @@
 """Each thing that can be traced means what it does in NumPy, and the rest is refused by name."""
 
+import functools
 import inspect
 import math
 import operator
@@ -346,6 +347,11 @@ def test_a_huge_expression_is_refused(step):
 
     with pytest.raises(ValueError, match=r"more than \d+ .*split it"):
         jitgen.jit(function)(np.ones(5000))
+
+
+def test_maths_functions_count_by_their_length():
+    with pytest.raises(ValueError, match="more than 8192 instructions"):
+        jitgen.jit(lambda x: functools.reduce(lambda y, _: np.sin(y), range(999), x))(X)
 
 
 @pytest.mark.parametrize("dtype", ["u4", "i8", "f8"])
