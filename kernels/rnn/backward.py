@@ -57,6 +57,7 @@ class BackwardArguments(NamedTuple):
     slot_table: int
     batch_rows: int
     sums: int  # partial weight gradients, which are added to
+    starts_sums: int  # if not 0, they are uninitialised
     add_to_dx: int
     row_table: int
     rows: int
@@ -102,6 +103,7 @@ class _Backward:
         self.input, *self.recurrent = self.products.values()
 
     def emit(self) -> None:
+        starts_sums = self.asm.integer(self.asm.args["starts_sums"])
         self._move_d_h(into_scratch=True)
         for chunk in self.batch.chunks_backward():
             for step in self.batch.steps_backward(chunk):
@@ -110,7 +112,8 @@ class _Backward:
                     if phase.product:
                         self._carry_back(self.products[phase.product], step)
             for product in self.products.values():
-                product.add_weight_gradients(self.team, chunk.slots)
+                product.add_weight_gradients(self.team, chunk.slots, starts_sums)
+            starts_sums.set(0)
             with self.asm.when(self.asm.args.dx != 0, "no_dx"):
                 self._input_gradient(chunk)
         self._move_d_h(into_scratch=False)

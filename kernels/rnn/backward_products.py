@@ -11,6 +11,7 @@ from jitgen.kernels.gemm import scaling, weight_gradient
 from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Rows, round_up, row_stride
 from jitgen.kernels.gemm.tile import CACHE_LINE
+from jitgen.kernels.gemm.weight_gradient import Accumulation
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.config import CellConfig, Product
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
@@ -127,7 +128,7 @@ class BackwardProduct:
             source, left = self._deltas().row(slot), self.scaled_deltas.row(slot)
             scaling.scale_row(self._asm, self.matrix, source, left.address)
 
-    def add_weight_gradients(self, team: Team, slots: Int) -> None:
+    def add_weight_gradients(self, team: Team, slots: Int, is_first: Int) -> None:
         asm, cell, product, format = self._asm, self._cell, self._product, self._gradient_format
         asm.comment(f"the {self.name} product's weight gradients")
         matrix, operands = cell.gradient_sums(product, asm.isa), self._operands
@@ -137,11 +138,8 @@ class BackwardProduct:
         for panels in team.split(matrix.panels):
             stage = self._stages.row((asm.args.chunk_slots + _SPARE_SLOTS) * asm.args["member"])
             sums = asm.args.sums + sums_offsets(cell, asm.isa)[cell.products.index(product)]
-            terms = self._deltas(), slots, panels, stage.address
+            terms = Accumulation(matrix, sums, is_first, self._deltas(), slots, stage.address)
             if scaled:
-                divisors = operands.skip(product.depth)
-                weight_gradient.accumulate_scaled(
-                    asm, format, matrix, sums, scaled, divisors, *terms
-                )
+                terms.emit_scaled(asm, format, scaled, operands.skip(product.depth), panels)
             else:
-                weight_gradient.accumulate(asm, matrix, sums, operands, *terms)
+                terms.emit(asm, operands, panels)

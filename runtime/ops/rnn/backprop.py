@@ -176,7 +176,6 @@ class _LayerRun:
         if width := self._cell.graph.diagonals * self._cell.units:
             d_diagonals = steps.empty((stack.order.rows, width), _FLOAT32)
             steps.clear(d_diagonals.address, d_diagonals.size * F32.size)
-        steps.clear(scratch, self._sums_bytes)
         self._time_loop(this, scratch, d_diagonals.address if d_diagonals else 0)
         self._total(scratch, ending)
         if d_diagonals:
@@ -190,7 +189,7 @@ class _LayerRun:
 
         def arguments(group: int, span: tuple[int, int], scratch: int) -> BackwardArguments:
             rows = self._groups[group]
-            row = position * order.rows + rows.start
+            row, length = position * order.rows + rows.start, order.length(rows.start)
             d_h, d_c = (stack.d_states[n] + row * cell.state_widths[n] * F32.size for n in (0, -1))
             return BackwardArguments(
                 *this.dy,
@@ -204,12 +203,13 @@ class _LayerRun:
                 slot_table=0 if slot_table is None else address(slot_table),
                 batch_rows=order.rows,
                 sums=sums + group % MOST_PARTIALS * self._sums_offsets[-1],
+                starts_sums=group < MOST_PARTIALS and span[0] < length <= span[1],
                 add_to_dx=this.add_to_dx,
                 row_table=order.entry(rows.start),
                 rows=len(rows),
                 steps=order.steps,
                 first_step=span[0],
-                stop_step=smaller(span[1], order.length(rows.start)),
+                stop_step=smaller(span[1], length),
                 reverse=stack.spec.runs_backward(this.direction),
                 scratch=scratch,
                 chunk_slots=self._chunk_slots,

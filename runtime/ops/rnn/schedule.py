@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from jitgen.isa import Isa
+from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.machine import tuning
 from jitgen.runtime.machine.symbols import smaller
@@ -17,7 +18,6 @@ _EDGE_COST = 32  # a product takes as long as if it were this much deeper and wi
 _FEW_ROWS = 16  # fewer cannot hide the reading of cached weights
 _MANY_ROWS = 144
 _LIGHT_GRADIENT_BYTES = 2**21  # of weights whose gradients each group can afford to hold
-_GRADIENT_SLOTS = 128  # summed in registers at a time
 
 # Each group of rows sums its own weight gradients; beyond this many, they take turns.
 MOST_PARTIALS = 8
@@ -81,7 +81,7 @@ def backward_schedule(cell: CellConfig, isa: Isa, rows: int, threads: int) -> Sc
     if light and rows >= _FEW_ROWS:
         groups += groups % 2
     group_rows = -(-rows // groups)
-    chunk_steps = max(1, _GRADIENT_SLOTS // group_rows)
+    chunk_steps = max(1, weight_gradient.USUAL_ROWS // group_rows)
     at_once = min(threads, groups, MOST_PARTIALS) if light else 1
     members = _members(cell, isa, group_rows, threads // at_once)
     slice_steps = _slice_steps(cell, group_rows, passes=2)

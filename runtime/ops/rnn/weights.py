@@ -1,7 +1,7 @@
 """A stack's parameters, and the packed forms that the kernels read."""
 
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +9,19 @@ import numpy as np
 from jitgen.asm.arguments import layout
 from jitgen.dtypes import F32, S8
 from jitgen.kernels.gemm import packing
-from jitgen.kernels.gemm.matrix import Matrix, round_up
-from jitgen.kernels.rnn.config import Product
+from jitgen.kernels.gemm.matrix import round_up
+from jitgen.kernels.rnn.config import CellConfig, Product
 from jitgen.kernels.rnn.forward_products import CellEntry, ProductEntry
 from jitgen.runtime.machine import arrays, cache, threads, tuning
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
+from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
 
 # Packing costs about as much as it saves on this many rows' products,
 _UNPACKED_SLOTS = 32
 _UNPACKED_MACS = 2**21  # or, for small weights, on this many multiply-adds
+_BYTE = np.dtype(np.uint8)
 _pack_cell_entry, _pack_entry = layout(CellEntry).pack, layout(ProductEntry).pack
 
 
@@ -77,9 +79,7 @@ class Weights:
     ) -> list[Array | None]:
         cell, ending = self.spec.cell_of(layer), suffix(layer, direction)
         packed = {
-            p.name: _pack(
-                cell.transposed_matrix(p, target.isa), self._rows(p, ending), target, False
-            )
+            p.name: _pack(cell, p.name, self._rows(p, ending), target, transposed=True)
             for p in cell.products[0 if layer or input_gradient else 1 :]
         }
         second = packed.get("candidate", packed.get("projection"))
@@ -126,7 +126,7 @@ class Weights:
                 bias = bias - zero * weights.sum(axis=1, dtype=np.int64) * steps
                 column_scales = _padded(steps)
             if packed:
-                weights = _pack(cell.matrix(product, target.isa), weights, target, True)
+                weights = _pack(cell, product.name, weights, target, transposed=False)
             biases = _padded(bias) if packed else _plain(bias, NUMPY_TYPES[F32])
             pointed = weights, biases, column_scales
             entries += _pack_entry(*map(_address, pointed), scale, shift)
@@ -156,22 +156,44 @@ def _padded(values: Array) -> Array:
     return padded
 
 
-def _pack(matrix: Matrix, source: Array, target: Target, columns_first: bool) -> Array:
-    function = cache.load(
-        packing.generate, packing.PackConfig(matrix.format, columns_first), target
+class _Packing(NamedTuple):
+    function: Function
+    nbytes: int
+    stage_bytes: int  # for all the threads
+    blocks: list[list[tuple[int, ...]]]  # each thread's `PackArguments`, with offsets for addresses
+
+
+@cache.planned
+def _packing(cell: CellConfig, name: str, transposed: bool, target: Target, count: int) -> _Packing:
+    """Training packs anew at every step. There are `count` threads."""
+    product = next(product for product in cell.products if product.name == name)
+    matrix = (cell.transposed_matrix if transposed else cell.matrix)(product, target.isa)
+    row_bytes = product.depth * cell.weights.size
+    parts = tuning.threads_worth(2 * matrix.nbytes, count)
+    shares = [*pairwise(matrix.panels * part // parts for part in range(parts + 1))]
+    blocks = [*map(matrix.block, range(matrix.block_count))]
+    stage_bytes = max(packing.stage_bytes(block.matrix) for block in blocks)
+    tasks: list[list[Any]] = []
+    for block, start, offset, _ in blocks:
+        source = start * (row_bytes if transposed else cell.weights.size)
+        common = source, row_bytes, offset, block.depth, block.columns, block.panel_bytes
+        tasks.append([(*common, *share, n * stage_bytes) for n, share in enumerate(shares)])
+    config = packing.PackConfig(matrix.format, columns_first=not transposed)
+    function = cache.load(packing.generate, config, target)
+    return _Packing(function, matrix.nbytes, parts * stage_bytes, tasks)
+
+
+def _pack(cell: CellConfig, name: str, source: Array, target: Target, *, transposed: bool) -> Array:
+    function, nbytes, stage_bytes, blocks = _packing(
+        cell, name, transposed, target, threads.usable()
     )
-    packed = arrays.aligned_empty(matrix.nbytes, np.uint8)
-    parts = tuning.threads_worth(2 * matrix.nbytes, threads.usable())
-    bounds = [matrix.panels * part // parts for part in range(parts + 1)]
-    for block, start, offset, _ in map(matrix.block, range(matrix.block_count)):
-        stage_bytes = packing.stage_bytes(block)
-        stages = arrays.aligned_empty(parts * stage_bytes, np.uint8) if stage_bytes else None
-        row_bytes = source.shape[1] * source.itemsize
-        first = address(source) + start * (source.itemsize if columns_first else row_bytes)
-        common = first, row_bytes, address(packed) + offset, *block[1:], block.panel_bytes
+    packed = arrays.aligned_empty(nbytes, _BYTE)
+    stages = arrays.aligned_empty(stage_bytes, _BYTE) if stage_bytes else None
+    read, written, staged = address(source), address(packed), _address(stages)
+    for block in blocks:
         tasks = [
-            function.pack(*common, *bounds[i : i + 2], _address(stages) + i * stage_bytes)
-            for i in range(parts)
+            function.pack(read + start, stride, written + offset, *sizes, staged + stage)
+            for start, stride, offset, *sizes, stage in block
         ]
         threads.run(function, tasks)
     return packed
