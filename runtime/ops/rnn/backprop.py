@@ -1,6 +1,7 @@
 """The planner of a stack's backward pass, from its last layer to its first."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from jitgen import _setup_lock
 from jitgen.dtypes import F32
 from jitgen.kernels.gemm import weight_gradient
+from jitgen.kernels.gemm.matrix import round_up
 from jitgen.kernels.rnn import backward, backward_products
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
 from jitgen.kernels.rnn.config import CellConfig, Product
@@ -52,6 +54,23 @@ def launch(spec: Spec) -> Launch:
     return Launch(plan_equal_rows)
 
 
+def split_parameters(spec: Spec, block: Array) -> dict[str, Array]:
+    """The parameters' gradients are one allocation.
+
+    If a step freed several large ones, malloc would give their pages back, to be faulted in again.
+    """
+    return {name: block[span].reshape(shape) for name, span, shape in _parameter_spans(spec)[0]}
+
+
+@functools.lru_cache(maxsize=256)
+def _parameter_spans(spec: Spec) -> tuple[list[tuple[str, slice, tuple[int, ...]]], int]:
+    spans, end = [], 0
+    for name, shape in spec.parameter_shapes().items():
+        spans.append((name, slice(end, end + math.prod(shape)), shape))
+        end += round_up(math.prod(shape), tuning.CACHE_LINE // F32.size)
+    return spans, spans[-1][1].stop
+
+
 def plan(
     spec: Spec,
     layout: Layout,
@@ -62,8 +81,8 @@ def plan(
     workspace: int,
     weights: Sequence[_SweepWeights],
     input_gradient: bool,
-) -> tuple[View | None, tuple[View, ...], View | None, tuple[View, ...]]:
-    """The gradients of the input, the states, the attention and the parameters.
+) -> tuple[View | None, tuple[View, ...], View | None, View]:
+    """The gradients of the input, the states, the attention and the parameters' block.
 
     States are as the kernels hold them, and `weights` is `Weights.transposed`.
     """
@@ -80,7 +99,9 @@ def plan(
     if spec.cell.attention:
         d_attention = gradient(layout.shape(), zeros=True)
     has_gaps = not order.slots or spec.cell.graph.skips_products
-    params = {name: gradient(n, zeros=has_gaps) for name, n in spec.parameter_shapes().items()}
+    spans, size = _parameter_spans(spec)
+    block = gradient((size,), zeros=has_gaps)
+    params = {name: block.address + span.start * F32.size for name, span, _ in spans}
     sweeps = spec.layers * spec.directions
     d_states = tuple(gradient((sweeps, order.rows, n), zeros=False) for n in spec.state_widths)
     states = [state.address for state in d_states]
@@ -88,9 +109,9 @@ def plan(
     if order.slots:
         records = sweep.records_in(spec, workspace, order.slots)
         scores = SequenceAt.of(layout, d_attention)
-        stack = _Stack(spec, order, weights, records, states, scores, params)
+        stack = _Stack(spec, order, weights, records, states, scores, params, block)
         _run_stack(steps, stack, SequenceAt.of(layout, dy), SequenceAt.of(layout, dx))
-    return dx, d_states, d_attention, tuple(params.values())
+    return dx, d_states, d_attention, block
 
 
 class _Stack(NamedTuple):
@@ -100,7 +121,8 @@ class _Stack(NamedTuple):
     records: Sequence[int]  # likewise
     d_states: Sequence[int]
     d_attention: SequenceAt
-    params: dict[str, View]
+    params: dict[str, int]  # the addresses in `block`
+    block: View
 
 
 class _Sweep(NamedTuple):
@@ -179,7 +201,7 @@ class _LayerRun:
         self._time_loop(this, scratch, d_diagonals.address if d_diagonals else 0)
         self._total(scratch, ending)
         if d_diagonals:
-            steps.after(_sum_rows, d_diagonals, stack.params["weight_ch" + ending])
+            steps.after(_sum_rows, d_diagonals, stack.spec, stack.block, "weight_ch" + ending)
 
     def _time_loop(self, this: _Sweep, sums: int, d_diagonals: int) -> None:
         steps, stack, cell, schedule = self._steps, self._stack, self._cell, self._schedule
@@ -246,22 +268,22 @@ class _LayerRun:
 
 
 @contextmanager
-def _dense_rows(steps: Steps, whole: View | None, product: Product, width: int) -> Iterator[int]:
+def _dense_rows(steps: Steps, whole: int | None, product: Product, width: int) -> Iterator[int]:
     """Where to write a product's rows of a parameter's gradient. None discards them."""
     row_bytes = width * F32.size
-    if whole and len(product.runs) == 1:
-        yield whole.address + product.runs[0].start * row_bytes
+    if whole is not None and len(product.runs) == 1:
+        yield whole + product.runs[0].start * row_bytes
         return
     yield (source := steps.scratch(product.columns * row_bytes))
-    if whole:
+    if whole is not None:
         for run in product.runs:
             nbytes = (run.stop - run.start) * row_bytes
-            steps.copy(whole.address + run.start * row_bytes, source, nbytes)
+            steps.copy(whole + run.start * row_bytes, source, nbytes)
             source += nbytes
 
 
-def _sum_rows(rows: Array, total: Array) -> None:
-    _reductions().sum(rows, axis=0, out=total)
+def _sum_rows(rows: Array, spec: Spec, block: Array, name: str) -> None:
+    _reductions().sum(rows, axis=0, out=split_parameters(spec, block)[name])
 
 
 @functools.cache

@@ -133,7 +133,7 @@ def backward(
         results = run_once(partial(backprop.plan, spec, layout, order), *arguments)
     dx, d_states, d_attention, params = results
     d_hx = layout.caller_states(spec, [*map(order.unsort, d_states)], NUMPY_TYPES[F32])
-    return Gradients(dx, d_hx, d_attention, dict(zip(spec.parameter_shapes(), params)))
+    return Gradients(dx, d_hx, d_attention, backprop.split_parameters(spec, params))
 
 
 @cache
