@@ -17,7 +17,7 @@ from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
 from jitgen.simd.vectors import Vec, Vectors
 
 _SHORT_PLANAR_TILE = 4  # vectors; fewer would wait for their latency as long
-_SCATTERED_PER_TRIP = 8
+_SCATTERED_PER_TRIP = 8, 4, 2, 2  # pixels, of one to four channels
 
 
 class _Taps(NamedTuple):
@@ -215,18 +215,19 @@ class Direct:
     def _scatter(self, piece: Piece, columns: int, strip: Int, plane: Int) -> None:
         asm = self.asm
         step = asm.integer(4 if self.pipeline.buffers else self.block.outputs[0]["channel_step"])
+        apart: list[tuple[Integer, Integer]] = [(0, 0)]
+        apart += [(plane * channel, step * channel) for channel in range(1, columns)]
         *outer, width = piece.pixels
-        planes = Cursor(strip, [plane, *piece.staged.steps[:-1]])
-        channels = Cursor(piece.sums.start, [step, *piece.sums.steps[:-1]])
         read_step, write_step = (asm.integer(each.steps[-1]) for each in (piece.staged, piece.sums))
-        for row in walk(asm, [columns, *outer], planes, channels):
+        for row in walk(asm, outer, Cursor(strip, piece.staged.steps), piece.sums):
             source, target = (place.copy() for place in row)
-            for together, trips in unrolled(width, _SCATTERED_PER_TRIP):
+            for together, trips in unrolled(width, _SCATTERED_PER_TRIP[columns - 1]):
                 with asm.repeat(trips, "scatter"):
                     for _ in range(together):
-                        value = asm.integer().low(4)
-                        asm.MOV(value, source.at())
-                        asm.MOV(target.at(), value)
+                        for source_offset, target_offset in apart:
+                            value = asm.integer().low(4)
+                            asm.MOV(value, source.at(source_offset))
+                            asm.MOV(target.at(target_offset), value)
                         source += read_step
                         target += write_step
 

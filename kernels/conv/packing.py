@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jitgen.asm.arguments import layout
 from jitgen.asm.assembler import Arguments, Assembler, Kernel
 from jitgen.asm.operands import Memory
-from jitgen.asm.scalars import Int, Integer
+from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, U8
 from jitgen.isa import Isa
 from jitgen.kernels.conv import tiles
@@ -18,14 +18,15 @@ from jitgen.kernels.conv.config import Path, Tiling
 from jitgen.kernels.conv.toom_cook import any_bits
 from jitgen.kernels.gemm.matrix import Rows
 from jitgen.kernels.gemm.scaling import RIGHT_NORM, scale_columns
+from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
 
 _COLUMNS_PER_TRIP = 16
 _VECTORS_PER_TRIP = 8
-_TRIPS_PER_SWEEP = 8  # over all the combinations, whose terms then stay in L1
 _SQUARE_BYTES = 32
+_PREFETCHED_ROWS = 4  # ahead: a transposed layer's lie too far apart for the CPU to follow
 
 
 class PackConfig(NamedTuple):
@@ -98,10 +99,14 @@ def generate(config: PackConfig, isa: Isa) -> Kernel:
             for steps, rows in (steps_left, tiling.lane_group), (int(odd_rows > 0), odd_rows):
                 with asm.repeat(steps, "depth"):
                     read, written = source.copy(), target.copy()
+                    later = args.depth_step * _PREFETCHED_ROWS + source
                     with asm.repeat(args.taps, "taps"):
+                        for line in range(0, columns * tiling.packed.size, CACHE_LINE):
+                            asm.PREFETCHT0(later.at(line).sized(1))
                         _pack_step(asm, config, read, written, rows, columns)
                         read += args["tap_step"]
                         written += tiling.tap_bytes
+                        later += columns * tiling.packed.size
                     source += args.depth_step * rows
                     target += tiling.step_bytes
     return asm.finish()
@@ -175,28 +180,6 @@ def generate_transform(config: PackConfig, isa: Isa) -> Kernel:
     args, v = asm.args, Vectors(asm, F32, tiling.format.width)
     trips, rest = divmod(tiling.depth * tiling.panel // v.lanes, _VECTORS_PER_TRIP)
     poison = v.zeros()
-
-    def combine(source: Int, target: Int, count: Integer, vectors: int) -> None:
-        """Take so many vectors of every combination `count` times, and move past them."""
-        size = asm.integer()
-        for address in asm.range(args["combinations"], args["combinations_end"], size, "points"):
-            combination, terms = Arguments(Combination, address), address + layout(Combination).size
-            size.set(combination.terms * layout(Term).size + layout(Combination).size)
-            read, written, end = source.copy(), target + combination["target"], address + size
-            with asm.repeat(count, "depth"):
-                totals, part = [v.zeros() for _ in range(vectors)], read.copy()
-                with asm.repeat(args.parts if backwards else 1, "parts"):
-                    _add_terms(asm, totals, part, terms, end)
-                    part += args["part_bytes"]
-                for index, total in enumerate(totals):
-                    v.store(written.at(index, v.width), total)
-                    if backwards:
-                        poison.set(poison | (total - total))
-                read += vectors * v.width
-                written += vectors * v.width
-        for place in source, target:
-            place += count * (vectors * v.width)
-
     for number in asm.range(args["first"], args["stop"], name="panels"):
         group, place = divmod(number, tiling.panels)
         section, place = divmod(place, tiling.section // tiling.panel)
@@ -204,10 +187,23 @@ def generate_transform(config: PackConfig, isa: Isa) -> Kernel:
         transformed = (group * tiling.sections + section) * args["section_bytes"]
         transformed += place * args["panel_bytes"] + args["transformed"]
         source, target = (transformed, packed) if backwards else (packed, transformed)
-        for first in asm.range(0, trips, _TRIPS_PER_SWEEP, "sweeps") if trips else ():
-            combine(source, target, (trips - first).at_most(_TRIPS_PER_SWEEP), _VECTORS_PER_TRIP)
-        if rest:
-            combine(source, target, 1, rest)
+        size = asm.integer()
+        for address in asm.range(args["combinations"], args["combinations_end"], size, "points"):
+            combination, terms = Arguments(Combination, address), address + layout(Combination).size
+            size.set(combination.terms * layout(Term).size + layout(Combination).size)
+            read, written, end = source.copy(), target + combination["target"], address + size
+            for count, vectors in (trips, _VECTORS_PER_TRIP), (int(rest > 0), rest):
+                with asm.repeat(count, "depth"):
+                    totals, part = [v.zeros() for _ in range(vectors)], read.copy()
+                    with asm.repeat(args.parts if backwards else 1, "parts"):
+                        _add_terms(asm, totals, part, terms, end)
+                        part += args["part_bytes"]
+                    for index, total in enumerate(totals):
+                        v.store(written.at(index, v.width), total)
+                        if backwards:
+                            poison.set(poison | (total - total))
+                    read += vectors * v.width
+                    written += vectors * v.width
     if backwards:
         v.store(saved := asm.local(v.width), poison)
         with asm.when(any_bits(asm, saved, v.width) != 0, "all_finite"):
