@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from jitgen.benchmarks.cases import Arrays, Model
+from jitgen.benchmarks.cases import Array, Arrays, Model
+from jitgen.benchmarks.oracles import relative_error
 
 
 def model_case(
@@ -51,10 +52,11 @@ def model_case(
 
 
 def repeatable_outputs(case: Model) -> Arrays:
-    """ONNX Runtime's numeric outputs, less those that differ from one run to the next."""
-    session = _session(case.path)
+    """ONNX Runtime's numeric outputs, less those that are random or that hang on a rounding."""
+    session, feeds = _session(case.path), case.inputs()
+    nudged = {name: _with_last_bit_changed(array) for name, array in feeds.items()}
     try:
-        first, second = (session.run(None, case.inputs()) for _ in range(2))
+        first, second = session.run(None, feeds), session.run(None, nudged)
     except Exception as error:  # ONNX Runtime's errors have no narrower base class.
         raise ValueError(
             f"{case.path.name} does not run on {case.describe()}; "
@@ -65,8 +67,15 @@ def repeatable_outputs(case: Model) -> Arrays:
         for node, one, other in zip(session.get_outputs(), first, second, strict=True)
         if isinstance(one, np.ndarray)
         and one.dtype.kind in "biuf"
-        and np.array_equal(one, other, equal_nan=True)
+        and relative_error({"": other}, {"": one.astype(np.float64)}) <= case.tolerance
     }
+
+
+def _with_last_bit_changed(array: Array) -> Array:
+    """Whole numbers stay, since they may be counts or scales of a shape."""
+    if array.dtype.kind != "f":
+        return array
+    return np.where(array == np.rint(array), array, np.nextafter(array, 0))
 
 
 def _session(path: Path) -> Any:

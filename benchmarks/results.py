@@ -62,6 +62,7 @@ class Row:
     timings: dict[str, Timing] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     bandwidths: dict[str, float] = field(default_factory=dict)
+    checked: bool = True  # False for a model that has no repeatable output
 
     def fastest(self, labels: list[str]) -> str | None:
         rated = [label for label in labels if label in self.timings and self.timings[label].rated]

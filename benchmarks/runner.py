@@ -96,6 +96,7 @@ def _measure_case(
     phases = plan.rounds + 1
     yield 0, "reference result"
     reference = oracles.expected(case)
+    row.checked = bool(reference)
     for contender, worker in workers.items():
         yield 0, f"checking {contender.label}"
         if (own_case := _case_for(contender, case)) is None:

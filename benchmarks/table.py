@@ -106,7 +106,9 @@ def _time(row: Row, label: str, stands_out: bool) -> Cell:
 
 
 def _error(row: Row, label: str) -> Cell:
-    return Cell(f"{row.timings[label].error:.0e}") if label in row.timings else Cell(BLANK, "dim")
+    if row.checked and label in row.timings:
+        return Cell(f"{row.timings[label].error:.0e}")
+    return Cell(BLANK, "dim")
 
 
 def _ratio(ratio: float | None) -> Cell:
@@ -130,6 +132,11 @@ def _footnotes(report: Report) -> list[str]:
         notes.append("( ) is left out of the ratio: a C library's users pay for no Python call.")
     failures: dict[tuple[str, str], dict[str, None]] = {}
     for row in report.rows:
+        if not row.checked:
+            notes.append(
+                f"{row.case} was not checked: ONNX Runtime's own outputs are random, or change "
+                "with the inputs' last bit."
+            )
         for label, timing in row.timings.items():
             if not timing.right:
                 notes.append(f"! {label} is wrong on {row.case}: relative error {timing.error:.1e}")

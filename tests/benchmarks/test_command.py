@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper, save
+from onnx import TensorProto, helper, numpy_helper, parser, save
 
 import jitgen
 from jitgen.benchmarks import calls, command, oracles
@@ -169,6 +169,20 @@ def test_a_model_is_timed_against_onnx_runtime(bench, model):
     assert "On jitgen: " in output
     assert "Left to ONNX Runtime: " in output
     assert "against ONNX Runtime" in output
+
+
+def test_an_output_that_hangs_on_a_rounding_is_not_checked(bench):
+    wrapping = """
+        <ir_version: 8, opset_import: ["": 18]>
+        wrapping (float[64] x) => (float[64] y) <float turns = {1e7}> {
+            phase = Mul(x, turns)
+            y = Sin(phase)
+        }
+    """
+    save(parser.parse_model(wrapping), "wrapping.onnx")
+    status, output = bench(f"model wrapping.onnx {BRIEFLY}")
+    assert status == 0, output
+    assert "wrapping was not checked" in output
 
 
 def test_a_model_takes_the_precision(bench, model):
