@@ -4,12 +4,11 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
-from jitgen.dtypes import BF16, F32, S16, DType
+from jitgen.dtypes import F32, S16, DType
 from jitgen.isa import Isa
 from jitgen.kernels.conv.fusion import Fusion
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.formats import Format, format_for
-from jitgen.kernels.gemm.matrix import Matrix, row_stride
 from jitgen.kernels.gemm.tile import CACHE_LINE
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -18,10 +17,7 @@ LONGEST_SCALED_RUN = 512  # that `scale_row` gives one step
 
 PLANAR_ROWS = POINTWISE_ROWS = 4
 _SPREAD_ROWS = 6
-_DEEPEST_POINTWISE = 256  # a deeper strip leaves L1, and transposing costs little beside it
-_SCALED_RUN_ALIGNMENT = 32  # bytes of the widest store of int16
-_FITS_BESIDE_TILE = 2  # operations of at most this cost make do with the spare registers
-_ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
+ALIASING_PITCH = 1024  # lines this far apart compete for a few sets of L1
 
 
 class Path(Enum):
@@ -127,7 +123,7 @@ class Tiling(NamedTuple):
 
     @property
     def tap_bytes(self) -> int:
-        return _unaliased(self.steps * self.step_bytes)
+        return unaliased(self.steps * self.step_bytes)
 
     @property
     def input_channels(self) -> int:
@@ -155,192 +151,6 @@ class ConvConfig(NamedTuple):
     pointwise: bool = False  # whether each output pixel reads only the input at its own place
 
 
-class Pipeline(NamedTuple):
-    """The passes that a kernel makes over each block, and the pitches of what lies between them."""
-
-    config: ConvConfig
-    tiling: Tiling
-    packing: Tiling  # that inputs and weights are laid out for; another only if it spreads
-
-    @property
-    def precision(self) -> DType:
-        """What inputs are rounded to before they are multiplied."""
-        return BF16 if self.config.layer.weights == BF16 else F32
-
-    @property
-    def stages(self) -> bool:
-        """Whether the input is copied first. Tiles read it in place when they can."""
-        config, _, tiling = self
-        return (
-            tiling.path is Path.PLANAR
-            or bool(config.layer.toom_cook or config.pre_ops.graph)
-            or config.padding_mode != "zeros"
-            or not config.source_last
-            or config.source != tiling.staged
-            or self.precision not in (F32, config.source)
-            or tiling.depth % tiling.lane_group != 0
-        )
-
-    @property
-    def reads_scratch(self) -> bool:
-        """Whether the taps' offsets are into scratch, rather than into the input itself."""
-        return self.stages or self.tiling.path is Path.SPREAD
-
-    @property
-    def stages_padding(self) -> bool:
-        """Whether tiles may read the padding, rather than leave out the taps that meet it."""
-        return self.stages and self.tiling.path is not Path.SPREAD
-
-    @property
-    def products_bytes(self) -> int:
-        """What a staged pixel holds before its channels."""
-        if self.tiling.path is not Path.SPREAD:
-            return 0
-        return 4 * round_up(self.packing.columns, self.packing.format.lanes)
-
-    @property
-    def planes(self) -> int:
-        """Those that the planar path stages."""
-        return self.packing.columns if self.config.layer.spreads else self.tiling.depth
-
-    @property
-    def buffers(self) -> bool:
-        """Whether sums wait in scratch for a finishing pass, rather than go straight out."""
-        config, tiling, _ = self
-        return not (config.result_last or tiling.path is Path.PLANAR) or self._needs_finishing
-
-    @property
-    def _needs_finishing(self) -> bool:
-        config = self.config
-        return (
-            config.result != self.finished
-            or bool(config.layer.toom_cook or config.post_ops.graph.inputs)
-            or config.post_ops.graph.highest_cost > _FITS_BESIDE_TILE
-        )
-
-    @property
-    def keeps_planes(self) -> bool:
-        """Whether a block of long planes is left to `Pointwise`."""
-        config, tiling, _ = self
-        return (
-            config.pointwise
-            and not (config.source_last or config.result_last or config.pre_ops.graph)
-            and not (config.scaled or self._needs_finishing)
-            and config.source == config.layer.weights == F32
-            and tiling.path is Path.CHANNELS
-            and tiling.bundle == 1
-            and tiling.columns % POINTWISE_ROWS == 0
-            and tiling.depth <= _DEEPEST_POINTWISE
-        )
-
-    @property
-    def finished(self) -> DType:
-        """The lanes that leave a tile: integer sums stay exact unless they are scaled."""
-        return F32 if self.config.scaled else self.tiling.format.sums
-
-    @property
-    def staged_pitch(self) -> int:
-        """The bytes from one staged pixel to the next."""
-        tiling = self.packing
-        if tiling.path is Path.PLANAR:
-            return 4
-        if self.adjacent_groups > 1:
-            return 4 * tiling.depth
-        pitch = round_up(tiling.input_channels, tiling.format.lanes) * tiling.staged.size
-        return _unaliased(self.products_bytes + (pitch if self.stages else 0))
-
-    # What follows is for Toom-Cook.
-
-    @property
-    def toom_cook(self) -> ToomCook:
-        assert self.config.layer.toom_cook is not None
-        return self.config.layer.toom_cook
-
-    @property
-    def adjacent_groups(self) -> int:
-        """Narrow pixels are staged without gaps, so that a vector holds several tap groups."""
-        method, tiling = self.config.layer.toom_cook, self.tiling
-        return method.input_phases if method and tiling.depth < tiling.format.lanes else 1
-
-    @property
-    def loop_depth(self) -> int:
-        """The products at each point are counted in trips of this depth."""
-        return self.toom_cook.run_depth or self.adjacent_groups * self.tiling.depth
-
-    @property
-    def runs(self) -> int:
-        """The most trips that a product has."""
-        return self.toom_cook.tap_groups * self.tiling.depth // self.loop_depth
-
-    @property
-    def trip(self) -> Tiling:
-        """The operands of one trip."""
-        format = self.tiling.format
-        if self.toom_cook.in_int16:
-            format = format._replace(weights=S16, left=S16)
-        return self.tiling._replace(format=format, depth=self.loop_depth)
-
-    @property
-    def scaled_run(self) -> Matrix:
-        """One run of a panel in int16."""
-        return Matrix(self.trip.format, self.loop_depth, self.tiling.panel)
-
-    @property
-    def scaled_run_pitch(self) -> int:
-        """The bytes of one run of a tile's inputs in int16, with its step."""
-        return round_up(self.scaled_run.left_bytes, _SCALED_RUN_ALIGNMENT)
-
-    @property
-    def left_pitch(self) -> int:
-        """The bytes of one tile's inputs at one point, as they are multiplied."""
-        if not self.toom_cook.in_int16:
-            return self.transformed_pitch
-        return row_stride(self.runs * self.scaled_run_pitch)
-
-    @property
-    def transformed_pitch(self) -> int:
-        """The same in float32, which is stored in whole vectors."""
-        depth, lanes = self.tiling.depth, self.tiling.format.lanes
-        values = self.toom_cook.tap_groups * depth + -(self.adjacent_groups * depth) % lanes
-        return _unaliased(round_up(4 * values, CACHE_LINE), _ALIASING_PITCH // 2)
-
-    @property
-    def products_pitch(self) -> int:
-        """The bytes of one tile's products at one point."""
-        return _unaliased(self.tiling.buffer_pitch, _ALIASING_PITCH // 4)
-
-    @property
-    def between_passes_pitch(self) -> int:
-        """The bytes of each point of a tile that is transformed along one of its two axes."""
-        channels = max(self.adjacent_groups * self.tiling.depth, self.tiling.section)
-        return round_up(4 * channels, CACHE_LINE) | CACHE_LINE
-
-    @property
-    def transformed_panel_bytes(self) -> int:
-        """The size of one panel's weights at one point, in float32."""
-        return self.toom_cook.tap_groups * self.tiling.depth * self.tiling.step_bytes
-
-    @property
-    def right_panel_bytes(self) -> int:
-        """The same as they are multiplied. In int16, a row of steps ends each run."""
-        if not self.toom_cook.in_int16:
-            return self.transformed_panel_bytes
-        return self.runs * (self.trip.steps + 1) * self.trip.step_bytes
-
-
-def pipeline_for(config: ConvConfig, isa: Isa) -> Pipeline:
-    layer = config.layer
-    tiling = packing = _tiling(layer, isa)
-    if layer.path is Path.SPREAD:
-        packing = _channels_tiling(layer._replace(columns=layer.taps * layer.columns), isa)
-    elif layer.spreads_planes:
-        columns = layer.taps * layer.columns
-        format = format_of(layer, isa)._replace(vectors=2)
-        rows = _even_share(columns, _SPREAD_ROWS * isa.vector_registers // 16, 1)
-        packing = tiling._replace(format=format, columns=columns, panel=rows, section=columns)
-    return Pipeline(config, tiling, packing)
-
-
 def format_of(layer: Layer, isa: Isa) -> Format:
     return format_for(layer.weights, isa, signed=layer.signed)
 
@@ -349,7 +159,7 @@ def round_up(number: int, unit: int) -> int:
     return (number + unit - 1) // unit * unit
 
 
-def _tiling(layer: Layer, isa: Isa) -> Tiling:
+def tiling_for(layer: Layer, isa: Isa) -> Tiling:
     groups, depth, columns, weights, _, path, *_ = layer
     if path is Path.SPREAD:
         return _channels_tiling(layer, isa)._replace(path=path)
@@ -370,6 +180,18 @@ def _tiling(layer: Layer, isa: Isa) -> Tiling:
         spare_registers = isa.vector_registers - (1 if isa.avx2 and weights.is_float else 2)
         format = format._replace(vectors=min(4, (spare_registers - min(section, 3)) // section))
     return Tiling(path, format, groups, depth, columns, section, section)
+
+
+def packing_for(layer: Layer, isa: Isa) -> Tiling:
+    """That of the products: a layer that spreads counts its taps among the columns."""
+    tiling, columns = tiling_for(layer, isa), layer.taps * layer.columns
+    if layer.path is Path.SPREAD:
+        return _channels_tiling(layer._replace(columns=columns), isa)
+    if layer.spreads_planes:
+        format = format_of(layer, isa)._replace(vectors=2)
+        rows = _even_share(columns, _SPREAD_ROWS * isa.vector_registers // 16, 1)
+        return tiling._replace(format=format, columns=columns, panel=rows, section=columns)
+    return tiling
 
 
 def _channels_tiling(layer: Layer, isa: Isa) -> Tiling:
@@ -403,5 +225,5 @@ def _even_share(total: int, most: int, unit: int) -> int:
     return round_up(-(-total // parts), unit)
 
 
-def _unaliased(pitch: int, aliasing: int = _ALIASING_PITCH) -> int:
+def unaliased(pitch: int, aliasing: int = ALIASING_PITCH) -> int:
     return pitch + CACHE_LINE * (pitch % aliasing == 0)

@@ -5,10 +5,11 @@ from jitgen.asm.scalars import Int
 from jitgen.isa import Isa
 from jitgen.kernels.conv import toom_cook
 from jitgen.kernels.conv.arguments import ConvArguments
-from jitgen.kernels.conv.config import ConvConfig, Path, pipeline_for
+from jitgen.kernels.conv.config import ConvConfig, Path
 from jitgen.kernels.conv.direct import Direct
 from jitgen.kernels.conv.finishing import finish
 from jitgen.kernels.conv.items import Item, claimed_items
+from jitgen.kernels.conv.pipeline import pipeline_for
 from jitgen.kernels.conv.pointwise import Pointwise
 from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.spreading import spread, spread_planes

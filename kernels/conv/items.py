@@ -7,8 +7,9 @@ from jitgen.asm.scalars import Int
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.arguments import COUNTER_BYTES
 from jitgen.kernels.conv.blocks import Block
-from jitgen.kernels.conv.config import Path, Pipeline
+from jitgen.kernels.conv.config import Path
 from jitgen.kernels.conv.cursors import Cursor
+from jitgen.kernels.conv.pipeline import Pipeline
 from jitgen.kernels.conv.prefetching import Prefetcher
 
 

@@ -13,8 +13,8 @@ from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
 from jitgen.kernels.conv import tiles
-from jitgen.kernels.conv.config import Pipeline
 from jitgen.kernels.conv.items import Item
+from jitgen.kernels.conv.pipeline import Pipeline
 from jitgen.kernels.conv.prefetching import CHUNK_BYTES, NextPanel, Prefetcher
 from jitgen.kernels.conv.tile_transforms import TileTransforms
 from jitgen.kernels.gemm.tile import Tile

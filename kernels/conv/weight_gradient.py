@@ -18,8 +18,9 @@ from jitgen.isa import Isa
 from jitgen.kernels.conv import staging, tiles
 from jitgen.kernels.conv.arguments import ConvArguments
 from jitgen.kernels.conv.blocks import Record, arguments_bytes
-from jitgen.kernels.conv.config import ConvConfig, Path, pipeline_for
+from jitgen.kernels.conv.config import ConvConfig, Path
 from jitgen.kernels.conv.items import Item, claimed_items
+from jitgen.kernels.conv.pipeline import pipeline_for
 from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.tile_transforms import TileTransforms
 from jitgen.kernels.conv.toom_cook import chunks_per_tile

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from jitgen.isa import Isa
 from jitgen.kernels.conv import pointwise, tiles
-from jitgen.kernels.conv.config import Path, Pipeline, round_up
+from jitgen.kernels.conv.config import Path, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
+from jitgen.kernels.conv.pipeline import Pipeline
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.runtime.machine import tuning
 from jitgen.runtime.machine.symbols import larger, smaller

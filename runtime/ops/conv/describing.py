@@ -12,7 +12,8 @@ import numpy as np
 from jitgen.asm.arguments import FIELD_BYTES, layout
 from jitgen.kernels.conv.arguments import COUNTER_BYTES, ArrayRecord, Axis, ConvArguments, Phase
 from jitgen.kernels.conv.blocks import Segment
-from jitgen.kernels.conv.config import ConvConfig, Path, pipeline_for, round_up
+from jitgen.kernels.conv.config import ConvConfig, Path, round_up
+from jitgen.kernels.conv.pipeline import pipeline_for
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.dispatch import Target

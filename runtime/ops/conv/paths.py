@@ -13,7 +13,7 @@ _PLANAR_SLOWDOWN = (3.0, 1.8, 1.3)
 _SPREAD_SLOWDOWN = 1.15  # its products go through the L2 cache
 _TYPICAL_SPREAD_BLOCK_BYTES = 2**20
 _PLANES_SLOWDOWN = 1.25  # rows also end in short tiles
-_TRANSPOSING_COST = 0.4  # of one value
+_IN_L1_TRANSPOSING = 0.4  # the cost of one value
 _FEWEST_PLANE_ROWS = 4  # a tile of fewer waits for its latency as long
 _PLANE_PRODUCTS_COST = 6  # of storing a vector of them, and adding it to its outputs
 _ONE_WIDE_VECTOR = 1.4  # a tile of one 64-byte vector waits for its broadcasts
@@ -36,22 +36,25 @@ def with_best_path(
     vectors, slowdown = -(-columns // lanes), _PLANAR_SLOWDOWN[min(columns, 3) - 1]
     step_cost = max(vectors + 0.15, _ONE_WIDE_VECTOR * isa.avx512)
     planar_products = taps * depth * columns * slowdown / lanes
+    staging = inputs * depth / 2
+    transposing = 0 if last else staging  # the planar path stages in either layout
+    channels_cost = taps * (steps * step_cost + 1) + phases * (4 + vectors)
+    planar, scattering = layer._replace(path=Path.PLANAR), phases * 2 * columns
     costs = {
-        Path.CHANNELS: taps * (steps * step_cost + 1) + phases * (4 + vectors),
-        Path.PLANAR: inputs * (planar_products + depth / 2) + phases * 2 * columns,
+        layer: transposing + channels_cost,
+        planar: staging + inputs * planar_products + scattering,
     }
     # Spread blocks multiply the pixels that they share with their neighbours again.
     side = (_TYPICAL_SPREAD_BLOCK_BYTES / (4 * (taps * columns + depth))) ** (1 / len(dimensions))
     if vectors <= 2 and all(4 * d.reach <= side for d in dimensions):
         repeats = math.prod(1 + d.reach / side for d in dimensions)
         products = -(-taps * columns // lanes) * (steps + 2) * repeats * _SPREAD_SLOWDOWN
-        costs[Path.SPREAD] = inputs * (4 + products) + taps * vectors + phases * (6 + vectors)
-        rows = max(taps * columns, _FEWEST_PLANE_ROWS)
-        products = rows * (depth + _PLANE_PRODUCTS_COST) * repeats * _PLANES_SLOWDOWN / lanes
-        cost = inputs * (products + last * depth * _TRANSPOSING_COST) + phases * 2 * columns
-        staging = (not last) * inputs * depth / 2  # which the planar path has counted
-        others = [each + staging * (path is not Path.PLANAR) for path, each in costs.items()]
-        if as_is and columns <= PLANAR_ROWS and cost < min(others):
-            return layer._replace(path=Path.PLANAR, taps=taps, spreads_planes=True)
-    path = min(costs, key=costs.__getitem__)
-    return layer._replace(path=path, taps=taps if path is Path.SPREAD else 1)
+        gathering = taps * vectors + phases * (6 + vectors)
+        spread = layer._replace(path=Path.SPREAD, taps=taps)
+        costs[spread] = transposing + inputs * (4 + products) + gathering
+        if as_is and columns <= PLANAR_ROWS:
+            rows = max(taps * columns, _FEWEST_PLANE_ROWS)
+            products = rows * (depth + _PLANE_PRODUCTS_COST) * repeats * _PLANES_SLOWDOWN / lanes
+            spread = planar._replace(taps=taps, spreads_planes=True)
+            costs[spread] = inputs * (products + last * depth * _IN_L1_TRANSPOSING) + scattering
+    return min(costs, key=costs.__getitem__)

@@ -6,9 +6,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jitgen.kernels.conv import prefetching, staging
-from jitgen.kernels.conv.config import Path, Pipeline, round_up
+from jitgen.kernels.conv.config import Path, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
 from jitgen.kernels.conv.finishing import STRIP_PIXELS
+from jitgen.kernels.conv.pipeline import Pipeline
 from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
 from jitgen.runtime.machine.symbols import larger
 from jitgen.runtime.machine.tuning import CACHE_LINE
