@@ -5,6 +5,7 @@ import math
 from jitgen.dtypes import F32, F64
 from jitgen.simd.maths import coefficients
 from jitgen.simd.maths.floats import (
+    bits_of,
     decompose,
     format_of,
     polynomial,
@@ -79,11 +80,7 @@ def swish(x: Vec, alpha: float = 1.0) -> Vec:
 
 def reduce_by_ln2(x: Vec, excess: Vec | None = None) -> tuple[Vec, Vec]:
     """A whole `n` and a small `r` such that `x - excess = n ln(2) + r`."""
-    v, rounder = x.v, format_of(x).rounder
-    high, low = coefficients.LN2[v.dtype]
-    n = v.fma(x if excess is None else x - excess, 1 / math.log(2), rounder) - rounder
-    r = v.fma(n, -high, x)
-    return n, v.fma(n, -low, r) if excess is None else r - v.fma(n, low, excess)
+    return _reduce_by_ln2(x, excess, format_of(x).rounder)[1:]
 
 
 def reduced_exp_less_one(r: Vec) -> Vec:
@@ -93,8 +90,16 @@ def reduced_exp_less_one(r: Vec) -> Vec:
 
 def exp_of_sum(x: Vec, excess: Vec | None = None) -> Vec:
     """`exp(x - excess)`, for an x within `EXP_LIMIT` and a small excess."""
-    n, r = reduce_by_ln2(x, excess)
-    return scale(reduced_exp_less_one(r) + 1, n)
+    form, isa = format_of(x), x.v.isa
+    rounded, n, r = _reduce_by_ln2(x, excess, form.rounder + 2 * form.bias)
+    near_one = reduced_exp_less_one(r) + 1
+    if isa.avx512 or (isa.avx and not isa.avx2):
+        return scale(near_one, n)
+    # As `scale` does, but its two biased exponents add up to the low bits that are at hand.
+    both = bits_of(rounded)
+    half = both >> 1 << form.fraction_bits
+    rest = (both << form.fraction_bits) - half
+    return near_one * half.view(x.v.dtype) * rest.view(x.v.dtype)
 
 
 def bounded_expm1(x: Vec) -> Vec:
@@ -111,6 +116,15 @@ def scaled_log1p(x: Vec, doublings: Vec | None = None) -> Vec:
     lost = v.minimum(x - (total - 1), 1)  # by the sum's rounding; the bound replaces inf - inf
     f = v.fma(lost, power_of_two(v.maximum(0 - e, -NEGLIGIBLE_EXPONENT)), m - 1)
     return _log_of_parts(f, e if doublings is None else e + doublings)
+
+
+def _reduce_by_ln2(x: Vec, excess: Vec | None, rounder: float) -> tuple[Vec, Vec, Vec]:
+    """`n + rounder`, and then as `reduce_by_ln2`."""
+    v, (high, low) = x.v, coefficients.LN2[x.v.dtype]
+    rounded = v.fma(x if excess is None else x - excess, 1 / math.log(2), rounder)
+    n = rounded - rounder
+    r = v.fma(n, -high, x)
+    return rounded, n, v.fma(n, -low, r) if excess is None else r - v.fma(n, low, excess)
 
 
 def _reduced_expm1(r: Vec) -> Vec:
