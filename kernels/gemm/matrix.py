@@ -40,7 +40,7 @@ class Rows(NamedTuple):
     def row(self, index: Integer) -> Array:
         return Array(self.address + index * self.stride, self.dtype)
 
-    def skip(self, elements: int) -> "Rows":
+    def skip(self, elements: Integer) -> "Rows":
         """The same rows, from a later column."""
         return self._replace(address=self.address + elements * self.dtype.size)
 

@@ -129,10 +129,22 @@ class Tile:
             step = self.v.of(F32).broadcast(row_step)
             for vector, (total, column_step) in enumerate(zip(sums, column_steps, strict=True)):
                 v = total.v.of(F32)
-                product = v.unary("CVTDQ2PS", total) * v.load(column_step)
+                product = _times_step(total, column_step)
                 result = addend(v, row, vector)
                 result.add_product(product, step)
                 v.store(place(row, vector), result)
+
+    def unscaled(
+        self, row_steps: Sequence[Memory], column_steps: Sequence[Memory]
+    ) -> list[list[Vec]]:
+        """The sums of a scaled format as floats."""
+        floats = []
+        for sums, row_step in zip(self.sums, row_steps, strict=True):
+            step = self.v.of(F32).broadcast(row_step)
+            floats.append(
+                [_times_step(*pair) * step for pair in zip(sums, column_steps, strict=True)]
+            )
+        return floats
 
     def _load(self, v: Vectors, source: Memory) -> Vec:
         weights, loaded = self.format.weights, self.format.types.loaded
@@ -146,6 +158,11 @@ class Tile:
 
     def add_product(self, total: Vec, factor: Vec, weights: Vec) -> None:
         self.format.types.multiply_add([total], factor, [weights])
+
+
+def _times_step(total: Vec, steps: Memory) -> Vec:
+    v = total.v.of(F32)
+    return v.unary("CVTDQ2PS", total) * v.load(steps)
 
 
 def row_tiles(asm: Assembler, rows: Integer, height: int) -> Iterator[tuple[Int, int]]:

@@ -1,234 +1,231 @@
-"""Weight gradients: `operands.T @ deltas`, as one GEMM over many rows.
+"""Weight gradients: `deltas.T @ operands`, as one GEMM over many rows.
 
-Each operand is followed by a 1, which makes its bias one more weight. A backward kernel adds its
-rows to partial sums, in panels of `[depth + 1][column]`, and a last kernel totals them.
+The sums have the weights' own layout, `[column][depth]`, so a backward kernel adds straight to the
+gradients. Where groups of rows each have their own sums, a last kernel totals them.
 
-In a scaled format, the rows are the depth, so they share their steps. Lest a loud operand drown the
-others, each is normalised and its deltas grow to match. Its divisor takes the place of the 1, and
-the biases' gradients are summed in float32.
+In a scaled format, the rows are the GEMM's depth, so they share their steps. Lest a loud operand
+drown the others, each is normalised and its deltas grow to match. The biases' gradients are summed
+in float32.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler, Kernel
-from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
-from jitgen.dtypes import F32
+from jitgen.dtypes import F32, DType
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import Format
-from jitgen.kernels.gemm.matrix import Matrix, Rows, round_up, row_stride
-from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, panel_tiles, row_tiles
+from jitgen.kernels.gemm.matrix import Rows, round_up
+from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, panel_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
-from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
 
 USUAL_ROWS = 128  # summed in registers at a time
 
+_CACHED_SUMS_BYTES = 2**17
 _MOST_FETCHED_ROWS = 8  # before one tile
+_LEAST_STRIP = 24  # columns, among which a panel of the operands is shared
 _UNROLL = 4  # rows in one trip of a tile
 _STAGE_FROM_STRIDE = 2048  # rows further apart than this miss the TLB and defeat the prefetchers
 
 
-class TotalArguments(NamedTuple):
-    sums: int
-    partials: int
-    partial_bytes: int
-    d_weight: int  # [column][depth]
-    d_bias: int
-    first_panel: int
-    stop_panel: int
+def strip_columns(format: Format) -> int:
+    """How many columns of the deltas are taken at a time: whole vectors, and whole tall tiles."""
+    return math.lcm(format.lanes, 2 * format.rows, _LEAST_STRIP)
 
 
-def sums_matrix(depth: int, columns: int, format: Format) -> Matrix:
-    """The partial sums for weights `[column][depth]` and their bias."""
-    return Matrix(format.in_float32, depth + 1, columns)
+def packed_row_bytes(depth: int, format: Format) -> int:
+    return round_up(4 * round_up(depth, format.columns), CACHE_LINE)
 
 
-def scaled_stride(depth: int, format: Format) -> int:
-    """Of the rows that `scale_operands` writes. It needs no more of them than it reads, and one."""
-    return row_stride(4 * round_up(depth, format.columns))
+class PackedOperands(NamedTuple):
+    """Panels of a tile's width, each with room for so many rows of `packed_row_bytes` in all.
 
+    In a scaled format, a panel has a row of steps, and then rows of pairs.
+    """
 
-def scale_operands(
-    asm: Assembler, format: Format, operands: Rows, count: Int, panels: Share, scaled: Rows
-) -> None:
-    """Write some panels of normalised operands as a row of steps, and then rows of pairs."""
-    for panel in asm.range(*panels, name="operand_panels"):
-        source, target = (
-            rows._replace(address=rows.address + panel * (4 * format.columns))
-            for rows in (operands, scaled)
-        )
-        v, pairs = Vectors(asm, F32, format.width), target.after(1)
-        scaling.scale_columns(
-            v, source, count, format.vectors, pairs, target.address, scaling.LEFT_NORM
-        )
+    format: Format
+    depth: int
+    address: Int
+    capacity: Int
+
+    @property
+    def panels(self) -> int:
+        return -(-self.depth // self.format.columns)
+
+    def panel(self, level: Int) -> Rows:
+        """The one that starts at this level of the depth."""
+        return Rows(level * self.capacity * 4 + self.address, 4 * self.format.columns)
+
+    def store_row(
+        self, asm: Assembler, index: Int, source: Array, rounded: Callable[[Vec], Vec]
+    ) -> None:
+        """In float32."""
+        columns, panel_bytes = self.format.columns, self.capacity * (4 * self.format.columns)
+        values = source._replace(address=source.address.copy())
+        packed = Array(index * (4 * columns) + self.address)
+        for count, width in (self.depth // columns, columns), (1, self.depth % columns):
+            with asm.repeat(count if width else 0, "operand_panels"):
+                for span in spans(Vectors(asm), width, interleave=4):
+                    span.store(packed, rounded(span.load(values)))
+                values.address.set(values.address + 4 * columns)
+                packed.address.set(packed.address + panel_bytes)
+
+    def scale(self, asm: Assembler, normalised: Rows, count: Int, panels: Share) -> None:
+        """Write some panels of a scaled format."""
+        v, vectors = Vectors(asm, F32, self.format.width), self.format.vectors
+        for panel in asm.range(*panels, name="operand_panels"):
+            level = panel * self.format.columns
+            source, steps = normalised.skip(level), self.panel(level)
+            pairs = steps.after(1)
+            scaling.scale_columns(
+                v, source, count, vectors, pairs, steps.address, scaling.LEFT_NORM
+            )
 
 
 class Accumulation(NamedTuple):
-    """Adds the terms of so many `rows` to some panels of the partial sums."""
+    """Adds the terms of so many `rows` to the sums, a strip of the deltas' columns at a time."""
 
-    matrix: Matrix  # from `sums_matrix`
-    sums: Int
+    format: Format
+    depth: int
+    columns: int
+    d_weight: Int
+    d_bias: Int
     is_first: Int  # if not 0, the sums are uninitialised
+    operands: PackedOperands
+    divisors: Rows | None  # of the operands, in a scaled format
     deltas: Rows
     rows: Int
-    stage: Int  # room for one panel of the deltas, and one row more
+    stage: Int  # room for one strip of the deltas in float32, and one row more
 
-    def emit(self, asm: Assembler, operands: Rows, panels: Share) -> None:
-        format, deltas = self.matrix.format, self.deltas
-        for columns, right, out in self._panels(asm, panels):
-            upcoming = right.skip(format.columns)
-            if deltas.stride > _STAGE_FROM_STRIDE or deltas.dtype != F32:
-                right = _staged(asm, right, self.rows, columns, Rows(self.stage, out.stride))
-            for row, height in panel_tiles(asm, format, self.matrix.depth, columns):
-                asm.comment(f"weight gradients, {height} rows x {columns} columns")
-                self._fetch_deltas(asm, upcoming)
-                sums = self._prepared(asm, out.after(row), height)
-                tile = Tile.over(asm, format, height, columns)
-                tile.accumulate(
-                    Operand(operands.address + row * 4, range(0, 4 * height, 4), operands.stride),
-                    Operand(right.address, range(0, 4 * columns, format.width), right.stride),
-                    self.rows,
-                    unroll=_UNROLL,
-                )
-                for index, totals in enumerate(tile.sums):
-                    for vector, total in enumerate(totals):
-                        place = sums.place(index, vector)
-                        total.v.store(place, total + total.v.load(place))
+    def emit(self, asm: Assembler, strips: Share) -> None:
+        format, whole = self.format, strip_columns(self.format)
+        v = Vectors(asm, F32, format.width)
+        for start, columns in _pieces(asm, strips, whole, self.columns):
+            deltas = self.deltas.skip(start)
+            upcoming = deltas.skip(whole)
+            biases = [v.zeros() for _ in range(0, columns, v.lanes)]
+            left = self._staged(v, deltas, Rows(self.stage, 4 * whole), biases)
+            self._add_to(asm, Rows(self.d_bias + start * 4, 0), [biases], columns)
+            sums = Rows(self.d_weight, 4 * self.depth).after(start)
+            panels = Share(0, self.operands.panels)
+            for level, width in _pieces(asm, panels, format.columns, self.depth):
+                right = self.operands.panel(level)
+                for column, height in panel_tiles(asm, format, columns, width):
+                    asm.comment(f"weight gradients, {height} x {width}")
+                    out = sums.after(column).skip(level)
+                    self._fetch_deltas(asm, upcoming)
+                    self._fetch_sums(asm, out, height, width)
+                    part = left.skip(column)
+                    self._add_to(asm, out, self._product(asm, part, height, right, width), width)
 
-    def emit_scaled(
-        self, asm: Assembler, format: Format, scaled: Rows, divisors: Rows, panels: Share
-    ) -> None:
-        """After `scale_operands`."""
-        v, depth, steps = Vectors(asm, F32, format.width), self.matrix.depth - 1, self.stage
-        pairs = Rows(self.stage, self.matrix.group_bytes).after(1)
-        for columns, deltas, out in self._panels(asm, panels):
-            offsets, upcoming = range(0, 4 * columns, format.width), deltas.skip(format.columns)
-            bias_sums = self._prepared(asm, out.after(depth), 1)
-            biases = [v.zeros() for _ in offsets]
+    def _staged(self, v: Vectors, deltas: Rows, stage: Rows, biases: list[Vec]) -> Rows:
+        """A strip of the deltas as the tiles read it. Each row is added to `biases`."""
+        if self.format.is_scaled:
+            pairs, norm = stage.after(1), scaling.RIGHT_NORM
+            strip = deltas, self.rows, len(biases)
             scaling.scale_columns(
-                v,
-                deltas,
-                self.rows,
-                len(offsets),
-                pairs,
-                steps,
-                scaling.RIGHT_NORM,
-                factors=divisors,
-                totals=biases,
+                v, *strip, pairs, stage.address, norm, factors=self.divisors, totals=biases
             )
-            for vector, total in enumerate(biases):
-                v.store(bias_sums.place(0, vector), total + bias_sums.load(v, 0, vector))
-            for row, height in row_tiles(asm, depth, format.rows):
-                asm.comment(f"weight gradients, {height} rows x {columns} columns")
-                self._fetch_deltas(asm, upcoming)
-                sums = self._prepared(asm, out.after(row), height)
-                tile, row_steps = Tile.over(asm, format, height, columns), scaled.address + row * 4
-                left = Operand(row_steps + scaled.stride, range(0, 4 * height, 4), scaled.stride)
-                right = Operand(pairs.address, offsets, pairs.stride)
-                tile.accumulate(left, right, (self.rows + 1) // 2, unroll=_UNROLL // 2)
-                tile.unscale(
-                    [row_steps.at(offset) for offset in left.offsets],
-                    [steps.at(offset) for offset in offsets],
-                    sums.load,
-                    sums.place,
-                )
+            return stage
+        is_copied = deltas.stride > _STAGE_FROM_STRIDE or deltas.dtype != F32
+        source, copy = deltas.address.copy(), stage.address.copy()
+        with v.asm.repeat(self.rows, "stage"):
+            for index, total in enumerate(biases):
+                values = v.load(source.at(index * v.lanes * deltas.dtype.size), deltas.dtype)
+                total += values
+                if is_copied:
+                    v.store(copy.at(index * v.width), values)
+            source += deltas.stride
+            copy += stage.stride
+        return stage if is_copied else deltas
 
-    def _panels(self, asm: Assembler, panels: Share) -> Iterator[tuple[int, Rows, Rows]]:
-        """Generate a `for` body for each panel's number of columns, its deltas and its sums."""
-        matrix, panel_bytes = self.matrix, self.matrix.format.columns * self.deltas.dtype.size
-        for panel in asm.range(*panels, name="gradient_panels"):
-            for columns in matrix.panel_columns(asm, panel):
-                deltas = self.deltas._replace(address=self.deltas.address + panel * panel_bytes)
-                yield (
-                    columns,
-                    deltas,
-                    Rows(self.sums + panel * matrix.panel_bytes, matrix.group_bytes),
-                )
+    def _product(
+        self, asm: Assembler, left: Rows, height: int, right: Rows, width: int
+    ) -> list[list[Vec]]:
+        """One tile, in float32. Scaled sides have their steps in their first row."""
+        format, group = self.format, self.format.group
+        tile, first = Tile.over(asm, format, height, width), int(format.is_scaled)
+        down, across = range(0, 4 * height, 4), range(0, 4 * width, format.width)
+        tile.accumulate(
+            Operand(left.row(first).address, down, left.stride),
+            Operand(right.row(first).address, across, right.stride),
+            (self.rows + (group - 1)) // group,
+            unroll=_UNROLL // group,
+        )
+        if not format.is_scaled:
+            return tile.sums
+        return tile.unscaled([*map(left.address.at, down)], [*map(right.address.at, across)])
 
-    def _prepared(self, asm: Assembler, sums: Rows, height: int) -> "_TileSums":
-        """Bring a tile's partial sums to the cache, or start them, while the tile is computed."""
-        v = Vectors(asm, F32, self.matrix.format.width)
-        for is_first in asm.switch(self.is_first, (0, 1), "first"):
-            if is_first:
-                zeros = v.zeros()
-                for offset in range(0, height * sums.stride, v.width):
-                    v.store(sums.address.at(offset), zeros)
-            else:
-                for offset in range(0, height * sums.stride, CACHE_LINE):
-                    asm.PREFETCHT0(sums.address.at(offset))
-        return _TileSums(sums, v.width)
+    def _add_to(self, asm: Assembler, sums: Rows, terms: list[list[Vec]], width: int) -> None:
+        """Rows of sums are dense, so nothing may be written past their `width`."""
+        v = Vectors(asm, F32, self.format.width)
+        places = [
+            (
+                v.fitting(min(v.lanes, width - start)),
+                sums.address.at(row * sums.stride + 4 * start),
+                term,
+            )
+            for row, vectors in enumerate(terms)
+            for start, term in zip(range(0, width, v.lanes), vectors, strict=True)
+        ]
+        with asm.when(self.is_first == 0, "first"):
+            for part, place, term in places:
+                term += term.v.widened(part.load(place))
+        for part, place, term in places:
+            part.store(place, term)
+
+    def _fetch_sums(self, asm: Assembler, sums: Rows, height: int, width: int) -> None:
+        if 4 * self.depth * self.columns > _CACHED_SUMS_BYTES:
+            for row, offset in product(range(height), _line_ends(4 * width)):
+                asm.PREFETCHT0(sums.address.at(row * sums.stride + offset))
 
     def _fetch_deltas(self, asm: Assembler, upcoming: Rows) -> None:
-        """A tile's share of the next panel's rows. It advances `upcoming`."""
+        """A tile's share of the next strip's rows. It advances `upcoming`."""
         if upcoming.stride <= _STAGE_FROM_STRIDE:
             return
-        format, cursor = self.matrix.format, upcoming.address
-        rows = min(_MOST_FETCHED_ROWS, -(-USUAL_ROWS * format.rows // self.matrix.depth))
-        # Counting from the end leaves out a line that this panel shares.
-        offsets = range(format.columns * upcoming.dtype.size - 1, -1, -CACHE_LINE)
-        for row, offset in product(range(rows), offsets):
+        format, cursor, columns = self.format, upcoming.address, strip_columns(self.format)
+        tiles = columns // format.rows * -(-self.depth // format.columns)
+        rows = min(_MOST_FETCHED_ROWS, -(-USUAL_ROWS // tiles))
+        for row, offset in product(range(rows), _line_ends(columns * upcoming.dtype.size)):
             asm.PREFETCHT1(cursor.at(row * upcoming.stride + offset))
         cursor += rows * upcoming.stride
 
 
-class _TileSums(NamedTuple):
-    rows: Rows
-    width: int
-
-    def place(self, row: int, vector: int) -> Memory:
-        return self.rows.address.at(row * self.rows.stride + vector * self.width)
-
-    def load(self, v: Vectors, row: int, vector: int) -> Vec:
-        return v.load(self.place(row, vector))
+def _line_ends(nbytes: int) -> range:
+    """Offsets in each cache line of these bytes, but for one shared with the bytes before."""
+    return range(nbytes - 1, -1, -CACHE_LINE)
 
 
-def _staged(asm: Assembler, source: Rows, count: Int, columns: int, stage: Rows) -> Rows:
-    asm.comment("copy a panel of the deltas, for every tile to read in sequence")
-    for row in asm.range(0, count, name="stage"):
-        values, copy = source.row(row), stage.row(row)
-        for span in spans(Vectors(asm), columns, interleave=4):
-            span.store(copy, span.load(values))
-    return stage
+def _pieces(asm: Assembler, share: Share, size: int, total: int) -> Iterator[tuple[Int, int]]:
+    """Generate a `for` body for each size among a share of the pieces of `total`: (start, size)."""
+    whole, rest = divmod(total, size)
+    for index in asm.range(*share, name="pieces"):
+        if whole and rest:
+            for case in asm.switch(index, (whole, 0), "piece"):
+                yield index * size, rest if case else size
+        else:
+            yield index * size, rest or size
 
 
-def generate_total(matrix: Matrix, isa: Isa) -> Kernel:
-    """Total the partial sums that `sums_matrix` describes."""
+class TotalArguments(NamedTuple):
+    sums: int  # added to
+    others: int  # the first of the other partial sums
+    other_bytes: int  # from each to the next
+    other_count: int
+    length: int
+
+
+def generate_total(dtype: DType, isa: Isa) -> Kernel:
     asm = Assembler("total_weight_gradients", isa, TotalArguments, flush_subnormals=True)
-    v = Vectors(asm)
-    for panel in asm.range(asm.args["first_panel"], asm.args["stop_panel"], name="panels"):
-        total = Array(asm.args.sums + panel * matrix.panel_bytes)
-        for partial in asm.range(1, asm.args["partials"], name="partials"):
-            other = Array(total.address + partial * asm.args["partial_bytes"])
-            for span in spans(v, matrix.depth * matrix.format.columns):
-                span.store(total, span.load(total) + span.load(other))
-        start = panel * matrix.format.columns
-        count = (matrix.columns - start).at_most(matrix.format.columns)
-        _store_transposed(asm, matrix, total.address, start, count)
+    sums = Array(asm.args.sums, dtype)
+    for index in asm.range(0, asm.args["other_count"], name="partials"):
+        other = Array(index * asm.args["other_bytes"] + asm.args["others"], dtype)
+        for span in spans(Vectors(asm, dtype), asm.args.length, interleave=2):
+            span.store(sums, span.load(sums) + span.load(other))
     return asm.finish()
-
-
-def _store_transposed(asm: Assembler, matrix: Matrix, panel: Int, start: Int, count: Int) -> None:
-    """Write `count` columns of sums as rows of the gradients, from row `start` on."""
-    v, sums, depth = Vectors(asm).fitting(4), Rows(panel, matrix.group_bytes), matrix.depth - 1
-    d_bias, bias_sums = Array(asm.args.d_bias + start * 4), sums.row(depth)
-    for span in spans(v, count, tail="scalar"):
-        span.store(d_bias, span.load(bias_sums))
-    # The next panel's sums and gradients, which are as large as this one's.
-    upcoming = panel + matrix.panel_bytes, (start + count) * (4 * depth) + asm.args["d_weight"]
-    for column in asm.range(0, count, v.lanes, "transpose"):
-        # Columns past the end land on the last one, and are written first.
-        rows = [(column + ahead).at_most(count - 1) + start for ahead in range(v.lanes)]
-        targets = [Array(row * (4 * depth) + asm.args["d_weight"]) for row in rows]
-        for span in spans(v, depth):
-            for cursor in upcoming:
-                asm.PREFETCHT1(cursor.at())
-                cursor += v.lanes * v.width
-            source = sums.row(span.index).address + column * 4
-            square = [v.load(source.at(ahead * sums.stride)) for ahead in range(v.lanes)]
-            for target, values in reversed(list(zip(targets, transposed(square), strict=True))):
-                span.store(target, values)

@@ -56,8 +56,8 @@ class BackwardArguments(NamedTuple):
     records: int
     slot_table: int
     batch_rows: int
-    sums: int  # partial weight gradients, which are added to
-    starts_sums: int  # if not 0, they are uninitialised
+    sums: int  # for each product, the addresses of the weights' and the bias's gradients
+    starts_sums: int  # if not 0, they are uninitialised; otherwise they are added to
     add_to_dx: int
     row_table: int
     rows: int
@@ -94,6 +94,8 @@ class _Backward:
         self.v, self.format = Vectors(asm), format_for(self.cell.weights, asm.isa)
         self.batch = batch.Batch(asm, config.unpadded)
         self.team = Team(asm, asm.args.scratch if config.team else None)
+        self.dy_ahead = self.batch.distance("dy", -_DY_PREFETCH_STEPS)
+        self.dx_ahead = self.batch.distance("dx", -_DX_PREFETCH_STEPS)
         buffers = scratch_buffers(asm, self.cell)
         self.deltas, self.d_h = buffers["deltas"], buffers["gradient hidden"]
         self.products = {
@@ -142,7 +144,7 @@ class _Backward:
 
     def _emit_phase(self, phase: BackwardPhase, row: _Row, *, is_first: bool) -> None:
         v, places, deltas = self.v, self._places(row), self._delta_places(phase, row)
-        upcoming_dy = row.place.ahead("dy", places[DY], -_DY_PREFETCH_STEPS)
+        upcoming_dy = batch.moved(places[DY], self.dy_ahead)
         attention = row.record.address.at(self.cell.record().offsets["attention"], 4)
         d_attention = None if phase.d_attention is None else v.zeros()
         width = self.cell.result_width(phase.product)
@@ -234,7 +236,7 @@ class _Backward:
 
     def _store_dx(self, place: batch.Place, values: Array) -> None:
         dx = place.array("dx")
-        upcoming = place.ahead("dx", dx, -_DX_PREFETCH_STEPS)
+        upcoming = batch.moved(dx, self.dx_ahead)
         for add in self.asm.switch(self.asm.args.add_to_dx, (1, 0), "add"):
             for span in spans(self.v, self.cell.inputs, interleave=2):
                 span.prefetch(upcoming, write=True)

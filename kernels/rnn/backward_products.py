@@ -1,8 +1,9 @@
 """The backward pass's matrix products, and the scratch that they read."""
 
-from itertools import accumulate
+from functools import partial
 from typing import NamedTuple
 
+from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
@@ -11,20 +12,14 @@ from jitgen.kernels.gemm import scaling, weight_gradient
 from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Rows, round_up, row_stride
 from jitgen.kernels.gemm.tile import CACHE_LINE
-from jitgen.kernels.gemm.weight_gradient import Accumulation
+from jitgen.kernels.gemm.weight_gradient import Accumulation, PackedOperands
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.config import CellConfig, Product
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
-from jitgen.simd.loops import Array, spans
+from jitgen.simd.loops import Array
 from jitgen.simd.vectors import Vectors
 
-_ONE = 0x3F800000  # in float32
 _SPARE_SLOTS = 1  # in each of a chunk's buffers, for a row of steps
-
-
-def sums_offsets(cell: CellConfig, isa: Isa) -> list[int]:
-    """Where each product's partial weight gradients start, and then where they all end."""
-    return [0, *accumulate(cell.gradient_sums(product, isa).nbytes for product in cell.products)]
 
 
 class ScratchSizes(NamedTuple):
@@ -52,15 +47,17 @@ def _row_strides(cell: CellConfig) -> dict[str, int]:
 
 
 def _chunk_strides(cell: CellConfig, isa: Isa) -> dict[str, int]:
-    strides = {product.name: row_stride(4 * (product.depth + 1)) for product in cell.products}
-    strides["deltas"] = cell.deltas(isa).stride
+    strides = {"deltas": cell.deltas(isa).stride}
     for product in cell.products:
         if (matrix := cell.transposed_matrix(product, isa)).format.is_scaled:
             strides[_scaled_deltas(cell, product, isa)] = matrix.left_stride
-        if (format := cell.gradient_format(product, isa)).is_scaled:
-            strides[f"scaled {product.name}"] = weight_gradient.scaled_stride(product.depth, format)
+        format = cell.gradient_format(product, isa)
+        strides[f"packed {product.name}"] = weight_gradient.packed_row_bytes(product.depth, format)
+        if format.is_scaled:  # each row is followed by its divisor
+            strides[f"normalised {product.name}"] = row_stride(4 * (product.depth + 1))
     strides["gradient input"] = cell.transposed_matrix(cell.products[0], isa).sums_stride
-    return strides | {"stage": max(cell.gradient_sums(p, isa).group_bytes for p in cell.products)}
+    formats = [cell.gradient_format(product, isa) for product in cell.products]
+    return strides | {"stage": 4 * max(map(weight_gradient.strip_columns, formats))}
 
 
 def _scaled_deltas(cell: CellConfig, product: Product, isa: Isa) -> str:
@@ -85,7 +82,7 @@ def scratch_buffers(asm: Assembler, cell: CellConfig) -> dict[str, Rows]:
 class BackwardProduct:
     """What follows from one product's deltas, which are the gradients of its results.
 
-    Its operand's `gradient` is `left @ matrix`, and its weights' is `operands.T @ deltas`.
+    Its operand's `gradient` is `left @ matrix`, and its weights' is `deltas.T @ operands`.
     """
 
     def __init__(
@@ -94,8 +91,8 @@ class BackwardProduct:
         self._asm, self._cell, self._product, self.name = asm, cell, product, product.name
         self._format = format_for(cell.weights, asm.isa)
         self._gradient_format = cell.gradient_format(product, asm.isa)
-        self._operands, self._stages = buffers[product.name], buffers["stage"]
-        self._scaled_operands = buffers.get(f"scaled {product.name}")
+        self._packed, self._stages = buffers[f"packed {product.name}"], buffers["stage"]
+        self._normalised = buffers.get(f"normalised {product.name}")
         self._all_deltas = buffers["deltas"]
         self._deltas_offset = cell.deltas(asm.isa).offsets[product.name]
         self.matrix = cell.transposed_matrix(product, asm.isa)
@@ -110,16 +107,22 @@ class BackwardProduct:
     def _deltas(self) -> Rows:
         return self._all_deltas.skip(self._deltas_offset)
 
+    def _operands(self) -> PackedOperands:
+        capacity = self._asm.args.chunk_slots + _SPARE_SLOTS
+        return PackedOperands(
+            self._gradient_format, self._product.depth, self._packed.address, capacity
+        )
+
     def start_slot(self, slot: Int, record: Array, all_deltas: Array) -> None:
         """Copy the operand out of a record, and fill the deltas' last group."""
-        asm, v, depth = self._asm, Vectors(self._asm), self._product.depth
-        kept, copy = record.skip(self._cell.record().offsets[self.name]), self._operands.row(slot)
-        if self._gradient_format.is_scaled:
-            scaling.normalise_row(v, kept, copy, depth)
+        asm, kept = self._asm, record.skip(self._cell.record().offsets[self.name])
+        if self._normalised:
+            scaling.normalise_row(
+                Vectors(asm), kept, self._normalised.row(slot), self._product.depth
+            )
         else:
-            for span in spans(v, depth, interleave=2):
-                span.store(copy, batch.rounded_operand(span.load(kept), self._format))
-            asm.MOV(copy.address.at(depth, 4).sized(4), _ONE)
+            rounded = partial(batch.rounded_operand, format=self._format)
+            self._operands().store_row(asm, slot, kept, rounded)
         deltas = all_deltas.skip(self._deltas_offset)
         batch.end_operand(asm, deltas, self._product.columns, self._format)
 
@@ -131,15 +134,24 @@ class BackwardProduct:
     def add_weight_gradients(self, team: Team, slots: Int, is_first: Int) -> None:
         asm, cell, product, format = self._asm, self._cell, self._product, self._gradient_format
         asm.comment(f"the {self.name} product's weight gradients")
-        matrix, operands = cell.gradient_sums(product, asm.isa), self._operands
-        if scaled := self._scaled_operands:
-            for panels in team.split(-(-product.depth // format.columns)):
-                weight_gradient.scale_operands(asm, format, operands, slots, panels, scaled)
-        for panels in team.split(matrix.panels):
-            stage = self._stages.row((asm.args.chunk_slots + _SPARE_SLOTS) * asm.args["member"])
-            sums = asm.args.sums + sums_offsets(cell, asm.isa)[cell.products.index(product)]
-            terms = Accumulation(matrix, sums, is_first, self._deltas(), slots, stage.address)
-            if scaled:
-                terms.emit_scaled(asm, format, scaled, operands.skip(product.depth), panels)
-            else:
-                terms.emit(asm, operands, panels)
+        operands, divisors = self._operands(), None
+        if self._normalised:
+            for panels in team.split(operands.panels):
+                operands.scale(asm, self._normalised, slots, panels)
+            divisors = self._normalised.skip(product.depth)
+        for strips in team.split(-(-product.columns // weight_gradient.strip_columns(format))):
+            entry = asm.args.sums.at(2 * FIELD_BYTES * cell.products.index(product))
+            stage = self._stages.row(operands.capacity * asm.args["member"])
+            Accumulation(
+                format,
+                product.depth,
+                product.columns,
+                d_weight=asm.integer(entry),
+                d_bias=asm.integer(entry + FIELD_BYTES),
+                is_first=is_first,
+                operands=operands,
+                divisors=divisors,
+                deltas=self._deltas(),
+                rows=slots,
+                stage=stage.address,
+            ).emit(asm, strips)

@@ -30,12 +30,6 @@ class Place(NamedTuple):
         address = self.time * args[f"{name}_step"] + self.row * args[f"{name}_row"] + args[name]
         return Array(address, dtype)
 
-    def ahead(self, name: str, array: Array, steps: int) -> Array:
-        """The same row of that sequence some steps further on, which may be past its end."""
-        distance = self.asm.integer(self.asm.args[f"{name}_step"]) * steps
-        distance.set_if(self.asm.args.reverse != 0, -distance)
-        return array._replace(address=array.address + distance)
-
 
 class Chunk(NamedTuple):
     """Steps whose slots fit in the scratch together."""
@@ -148,6 +142,12 @@ class Batch:
             return Place(asm, self._slots_before(time) + entry.at(), asm.integer(0))
         return Place(asm, time, asm.integer(entry.at()))
 
+    def distance(self, name: str, steps: int) -> Int:
+        """The bytes to the same row of a sequence some steps further on, to prefetch it."""
+        distance = self._asm.integer(self._asm.args[f"{name}_step"]) * steps
+        distance.set_if(self._asm.args.reverse != 0, -distance)
+        return distance
+
     def states(self, cell: CellConfig, arguments: Sequence[str], rank: Int) -> list[Array]:
         """Each state of a row, in the arrays that `CellConfig.state_widths` describes."""
         h, *others = (
@@ -166,6 +166,10 @@ class Batch:
         with self._asm.when(table != 0, "equal_lengths"):
             slots.set(table.at(step, 8))
         return slots
+
+
+def moved(array: Array, distance: Int) -> Array:
+    return array._replace(address=array.address + distance)
 
 
 def rounded_operand(value: Vec, format: Format) -> Vec:

@@ -10,7 +10,6 @@ from jitgen.expr.graph import Node
 from jitgen.isa import Isa
 from jitgen.kernels.gemm.formats import Format, format_for, int16_pays
 from jitgen.kernels.gemm.matrix import Matrix, round_up, row_stride
-from jitgen.kernels.gemm.weight_gradient import sums_matrix
 from jitgen.kernels.rnn.cell import PARAMETERS, Cell, H, gate_of
 from jitgen.kernels.rnn.phases import ForwardPhase, derivative, forward_phases
 
@@ -102,9 +101,6 @@ class CellConfig(NamedTuple):
     def gradient_format(self, product: Product, isa: Isa) -> Format:
         pays = int16_pays(product.depth, product.columns, isa, weights_are_packed=False)
         return format_for(S16 if self._may_scale and pays else F32, isa)
-
-    def gradient_sums(self, product: Product, isa: Isa) -> Matrix:
-        return sums_matrix(product.depth, product.columns, self.gradient_format(product, isa))
 
     @property
     def _may_scale(self) -> bool:

@@ -26,7 +26,7 @@ from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
 from jitgen.simd.loops import Array, Span, spans
 from jitgen.simd.vectors import Vec, Vectors
 
-_PREFETCH_STEPS = 2
+_X_PREFETCH_STEPS, _Y_PREFETCH_STEPS = 2, 1
 
 
 class ForwardConfig(NamedTuple):
@@ -80,7 +80,7 @@ class _Row(NamedTuple):
     upcoming_y: Array
     attention: Array | None
     diagonals: list[Array]
-    recorded: dict[Node, Array]  # for the backward pass
+    record: Array | None  # for the backward pass
 
 
 def generate(config: ForwardConfig, isa: Isa) -> Kernel:
@@ -98,6 +98,8 @@ class _Forward:
         self.v, self.entry = Vectors(asm), Entry(asm, CellEntry)
         self.batch = batch.Batch(asm, config.unpadded)
         self.team = Team(asm, asm.args.scratch if config.team else None)
+        self.x_ahead = self.batch.distance("x", _X_PREFETCH_STEPS)
+        self.y_ahead = self.batch.distance("y", _Y_PREFETCH_STEPS)
         self.products: dict[str, ForwardProduct] = {}
         free = asm.args.members * BOARD_BYTES_PER_MEMBER + asm.args["scratch"]
         for product in self.cell.products:
@@ -139,7 +141,7 @@ class _Forward:
 
     def _stage_input(self, slot: Int, place: batch.Place) -> None:
         x, operand = place.array("x", self.config.source), self.input.operands.row(slot)
-        upcoming = place.ahead("x", x, _PREFETCH_STEPS)
+        upcoming = batch.moved(x, self.x_ahead)
         for span in spans(self.v, self.cell.inputs, interleave=2):
             span.prefetch(upcoming)
             self.input.store(span, operand, span.load(x), is_quantised=not x.dtype.is_float)
@@ -164,8 +166,12 @@ class _Forward:
         asm.comment(f"the gates after the {phase.product or 'input'} product")
         interleave = batch.interleaving(self.v, phase.long_chains // 2 + 1)  # half can overlap
         for share in self.team.split(step.rows):
+            records = self.batch.records(self.cell, step.index) if self.config.training else None
             for rank in asm.range(*share, name="gate_rows"):
-                row = self._row(phase, step, rank, records_inputs=is_first)
+                row = self._row(phase, step, rank, records and records.row(rank))
+                if is_first and row.record:
+                    x = self.input.operands.row(step.first_slot + rank)
+                    self._record_inputs(row.record, x, row.attention)
                 for span in spans(self.v, width, interleave=interleave):
                     self._emit_phase(phase, span, row)
             for name in [*phase.operands, *["hidden"] * (0 in phase.states)]:
@@ -174,11 +180,14 @@ class _Forward:
                         self.products[name].scale(rank)
 
     def _emit_phase(self, phase: ForwardPhase, span: Span, row: _Row) -> None:
-        stores = {node: partial(span.store, place) for node, place in row.recorded.items()}
+        stores = {}
+        if row.record:
+            offsets = self.cell.recorded_in(phase).items()
+            stores = {node: partial(span.store, row.record.skip(at)) for node, at in offsets}
         lowering = Lowering(span.v, self._loads(span, row), stores)
         lowering.overlap(phase.roots)
         # All are computed before any is stored, because the states change in place.
-        values = {node: lowering.value(node) for node in [*phase.roots, *row.recorded]}
+        values = {node: lowering.value(node) for node in [*phase.roots, *stores]}
         for name, node in phase.operands.items():
             self.products[name].store(span, row.operands[name], values[node])
         for index, node in phase.states.items():
@@ -210,15 +219,8 @@ class _Forward:
             h = h + span.load(row.y)
         span.store(row.y, h if row.y.dtype.is_float else self.entry.quantised(h))
 
-    def _row(self, phase: ForwardPhase, step: Step, rank: Int, *, records_inputs: bool) -> _Row:
+    def _row(self, phase: ForwardPhase, step: Step, rank: Int, record: Array | None) -> _Row:
         cell, place, slot = self.cell, self.batch.place(rank, step.index), step.first_slot + rank
-        attention = place.array("attention") if cell.attention else None
-        recorded = {}
-        if self.config.training:
-            record = self.batch.records(cell, step.index).row(rank)
-            recorded = {node: record.skip(at) for node, at in cell.recorded_in(phase).items()}
-            if records_inputs:
-                self._record_inputs(record, self.input.operands.row(slot), attention)
         y = place.array("y", self.config.target)
         return _Row(
             sums={"input": self.input.sums.row(slot)}
@@ -226,10 +228,10 @@ class _Forward:
             operands={product.name: product.operands.row(rank) for product in self.recurrent},
             states=self._states(rank),
             y=y,
-            upcoming_y=place.ahead("y", y, 1),
-            attention=attention,
+            upcoming_y=batch.moved(y, self.y_ahead),
+            attention=place.array("attention") if cell.attention else None,
             diagonals=self._diagonals(),
-            recorded=recorded,
+            record=record,
         )
 
     def _record_inputs(self, record: Array, x: Array, attention: Array | None) -> None:

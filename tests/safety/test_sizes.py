@@ -8,7 +8,6 @@ import pytest
 import jitgen
 from jitgen.dtypes import BF16, F32
 from jitgen.isa import isa_named
-from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.rnn import backward, cells, forward
 from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.ops.rnn.spec import MAX_WIDTH
@@ -100,9 +99,6 @@ def test_the_widest_cells_fit_their_displacements(level, weights):
     isa = isa_named(level)
     assert forward.generate(forward.ForwardConfig(cell, training=True, team=True), isa).program.code
     assert backward.generate(backward.BackwardConfig(cell, team=True), isa).program.code
-    assert weight_gradient.generate_total(
-        cell.gradient_sums(cell.products[0], isa), isa
-    ).program.code
 
 
 def huge(*shape, dtype=np.float32):

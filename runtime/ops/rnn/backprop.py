@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -152,8 +152,7 @@ class _Scheduled(NamedTuple):
     function: Function
     schedule: Schedule
     scratch: backward_products.ScratchSizes  # of one group
-    sums_offsets: list[int]
-    totals: list[tuple[Function, int]]  # for each product, with its number of panels
+    total: Function
 
 
 @cache.planned
@@ -167,28 +166,30 @@ def _scheduled(
         cache.load(backward.generate, config, target),
         own,
         backward_products.scratch_sizes(cell, target.isa, own.members),
-        backward_products.sums_offsets(cell, target.isa),
-        [
-            (cache.load(weight_gradient.generate_total, sums, target), sums.panels)
-            for sums in (cell.gradient_sums(product, target.isa) for product in cell.products)
-        ],
+        cache.load(weight_gradient.generate_total, F32, target),
     )
 
 
 class _LayerRun:
-    """Its scratch holds the partial weight gradients, and then that of each group of rows."""
+    """Its scratch holds each group of rows' own. Before those come the weight gradients' partial
+    sums, but for the first group's, which are the gradients themselves.
+    """
 
     def __init__(self, steps: Steps, stack: _Stack, layer: int) -> None:
         self._steps, self._stack, self._layer = steps, stack, layer
         self._cell, order, available = stack.spec.cell_of(layer), stack.order, threads.usable()
         worth = tuning.threads_worth(2 * order.steps * step_cost(self._cell, order.rows), available)
-        self._function, self._schedule, sizes, self._sums_offsets, self._totals = _scheduled(
+        self._function, self._schedule, sizes, self._add = _scheduled(
             self._cell, dispatch.target(), order.rows, order.unpadded, worth, available
         )
         self._chunk_slots = self._schedule.chunk_slots(order.steps)
         self._groups = order.groups(self._schedule.groups, self._chunk_slots)
         self._partials = min(len(self._groups), MOST_PARTIALS)
-        self._sums_bytes = self._partials * self._sums_offsets[-1]
+        self._lengths = [p.columns * width for p in self._cell.products for width in (p.depth, 1)]
+        *self._offsets, self._partial_bytes = accumulate(
+            (round_up(length * F32.size, tuning.CACHE_LINE) for length in self._lengths), initial=0
+        )
+        self._sums_bytes = (self._partials - 1) * self._partial_bytes
         self._group_bytes = sizes.nbytes(max(map(len, self._groups)), self._chunk_slots)
         self.scratch_bytes = self._sums_bytes + self._schedule.at_once * self._group_bytes
 
@@ -198,12 +199,26 @@ class _LayerRun:
         if width := self._cell.graph.diagonals * self._cell.units:
             d_diagonals = steps.empty((stack.order.rows, width), _FLOAT32)
             steps.clear(d_diagonals.address, d_diagonals.size * F32.size)
-        self._time_loop(this, scratch, d_diagonals.address if d_diagonals else 0)
-        self._total(scratch, ending)
+        with ExitStack() as copies:
+            gradients = [
+                copies.enter_context(
+                    _dense_rows(steps, stack.params.get(f"{kind}_{p.parameter}{ending}"), p, width)
+                )
+                for p in self._cell.products
+                for kind, width in (("weight", p.depth), ("bias", 1))
+            ]
+            others = [
+                [scratch + n * self._partial_bytes + offset for offset in self._offsets]
+                for n in range(self._partials - 1)
+            ]
+            sums = [*map(steps.table, [gradients, *others])]
+            self._time_loop(this, sums, d_diagonals.address if d_diagonals else 0, scratch)
+            for arguments in zip(gradients, others[0], self._lengths) if others else ():
+                self._total(*arguments)
         if d_diagonals:
             steps.after(_sum_rows, d_diagonals, stack.spec, stack.block, "weight_ch" + ending)
 
-    def _time_loop(self, this: _Sweep, sums: int, d_diagonals: int) -> None:
+    def _time_loop(self, this: _Sweep, sums: list[int], d_diagonals: int, start: int) -> None:
         steps, stack, cell, schedule = self._steps, self._stack, self._cell, self._schedule
         order, position = stack.order, self._layer * stack.spec.directions + this.direction
         slot_table = steps.keep(order.slot_table())
@@ -224,7 +239,7 @@ class _LayerRun:
                 records=stack.records[position] + rows.start * cell.record().stride,
                 slot_table=0 if slot_table is None else address(slot_table),
                 batch_rows=order.rows,
-                sums=sums + group % MOST_PARTIALS * self._sums_offsets[-1],
+                sums=sums[group % MOST_PARTIALS],
                 starts_sums=group < MOST_PARTIALS and span[0] < length <= span[1],
                 add_to_dx=this.add_to_dx,
                 row_table=order.entry(rows.start),
@@ -240,31 +255,28 @@ class _LayerRun:
             )
 
         for wave in waves(range(len(self._groups)), schedule.at_once):
-            starts = [sums + self._sums_bytes + n * self._group_bytes for n in range(len(wave))]
+            starts = [start + self._sums_bytes + n * self._group_bytes for n in range(len(wave))]
             length = order.length(self._groups[wave[0]].start)
             for span in reversed([*slices(length, schedule.slice_steps)]):
-                for start in starts:
-                    steps.clear(start, schedule.members * BOARD_BYTES_PER_MEMBER)
-                tasks = [arguments(group, span, start) for group, start in zip(wave, starts)]
+                for own in starts:
+                    steps.clear(own, schedule.members * BOARD_BYTES_PER_MEMBER)
+                tasks = [arguments(group, span, own) for group, own in zip(wave, starts)]
                 sweep.run_teams(steps, self._function, tasks, schedule, span)
 
-    def _total(self, sums: int, ending: str) -> None:
-        """Add up the partial sums."""
-        steps, params, cost = self._steps, self._stack.params, 2 * self._sums_bytes
+    def _total(self, gradient: int, others: int, length: int) -> None:
+        cost = 2 * self._partials * length * F32.size
         parts = tuning.threads_worth(cost, threads.usable())
-        for product, offset, (function, panels) in zip(
-            self._cell.products, self._sums_offsets, self._totals
-        ):
-            weight, bias = (
-                params.get(f"{n}_{product.parameter}{ending}") for n in ("weight", "bias")
+        tasks = [
+            (
+                gradient + 4 * first,
+                others + 4 * first,
+                self._partial_bytes,
+                self._partials - 1,
+                stop - first,
             )
-            with (
-                _dense_rows(steps, weight, product, product.depth) as d_weight,
-                _dense_rows(steps, bias, product, 1) as d_bias,
-            ):
-                shared = sums + offset, self._partials, self._sums_offsets[-1], d_weight, d_bias
-                bounds = [panels * part // parts for part in range(parts + 1)]
-                steps.run(function, [(*shared, *share) for share in pairwise(bounds)], cost)
+            for first, stop in pairwise(length * part // parts for part in range(parts + 1))
+        ]
+        self._steps.run(self._add, tasks, cost)
 
 
 @contextmanager

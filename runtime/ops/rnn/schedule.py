@@ -18,7 +18,6 @@ _EDGE_COST = 32  # a product takes as long as if it were this much deeper and wi
 _FEW_ROWS = 16  # fewer cannot hide the reading of cached weights
 _MANY_ROWS = 144
 _LIGHT_GRADIENT_BYTES = 2**21  # of weights whose gradients each group can afford to hold
-_CACHED_GRADIENT_BYTES = 2**18
 
 # Each group of rows sums its own weight gradients; beyond this many, they take turns.
 MOST_PARTIALS = 8
@@ -82,9 +81,7 @@ def backward_schedule(cell: CellConfig, isa: Isa, rows: int, threads: int) -> Sc
     if light and rows >= _FEW_ROWS:
         groups += groups % 2
     group_rows = -(-rows // groups)
-    # A long chunk adds to the sums less often, which pays once they have outgrown the cache.
-    slots = weight_gradient.USUAL_ROWS // (1 if 4 * cell.step_macs > _CACHED_GRADIENT_BYTES else 2)
-    chunk_steps = max(1, slots // group_rows)
+    chunk_steps = max(1, weight_gradient.USUAL_ROWS // group_rows)
     at_once = min(threads, groups, MOST_PARTIALS) if light else 1
     members = _members(cell, isa, group_rows, threads // at_once)
     slice_steps = _slice_steps(cell, group_rows, passes=2)
