@@ -1,6 +1,6 @@
 """Pretrained models for the examples and tests, each downloaded once into the user's cache.
 
-Run this file to fetch them all.
+Run this file to fetch all that the usual tests need.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 PIPER_VOICES = "https://huggingface.co/rhasspy/piper-voices/resolve/main"
+KOKORO = "https://huggingface.co/onnx-community/Kokoro-82M-v1.0-ONNX/resolve/main/onnx/model.onnx"
 
 
 def g2p_checkpoint() -> Path:
@@ -65,6 +66,15 @@ def piper_config() -> Path:
     )
 
 
+def kokoro() -> Path:
+    """Kokoro-82M. It takes 310 MiB, and only the long tests fetch it."""
+    return _cached(
+        "kokoro-82m-v1.0.onnx",
+        partial(_from_url, KOKORO),
+        "8fbea51ea711f2af382e88c833d9e288c6dc82ce5e98421ea61c058ce21a34cb",
+    )
+
+
 def _cached(name: str, fetch: Callable[[Path], None], sha256: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jitgen" / "models"
     if not (cache / name).exists():
@@ -93,7 +103,10 @@ def _from_wheel(requirement: str, target: Path) -> None:
 
 
 def _from_piper_voices(target: Path) -> None:
-    url = f"{PIPER_VOICES}/en/en_US/ljspeech/medium/{target.name}"
+    _from_url(f"{PIPER_VOICES}/en/en_US/ljspeech/medium/{target.name}", target)
+
+
+def _from_url(url: str, target: Path) -> None:
     with urllib.request.urlopen(url, timeout=120) as response, target.open("wb") as file:
         shutil.copyfileobj(response, file)
 

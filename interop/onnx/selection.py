@@ -51,7 +51,10 @@ class NodeSelection:
         self._orders: list[tuple[GraphProto, list[int]]] = []
         versions = (x.version for x in model.opset_import if x.domain in protos.STANDARD_DOMAINS)
         self._opset = next(versions, 0)
-        if self._takes_all or any(map(_is_related, protos.nodes(model.graph))):
+        multiplies = ("MatMul", "Gemm") if precision == "high" else ()
+        if self._takes_all or any(
+            _is_related(proto) or proto.op_type in multiplies for proto in protos.nodes(model.graph)
+        ):
             self._facts = shapes.proven(model)
             for graph, scope in scoped_graphs(model, self._facts):
                 self._choose(graph, scope)
@@ -152,7 +155,9 @@ class NodeSelection:
             return NOT_WORTH_IT
         if self._takes_all:
             return None
-        return gains.reason_to_leave(region, scope) if self._only_cpu else _OTHER_PROVIDER
+        if not self._only_cpu:
+            return _OTHER_PROVIDER
+        return gains.reason_to_leave(region, scope, self._precision)
 
     def _region_handover(
         self, region: Region, graph: GraphProto, nodes: Sequence[NodeProto], scope: Scope

@@ -58,7 +58,7 @@ def with_best_algorithm(
     sides = [max(4, round(typical * factor)) for factor in _SIDE_FACTORS]
     # A short phase's missing taps might read what is not staged, and that would change the steps.
     has_gaps = any(d.phases > 1 and d.dilation > 1 for d in dimensions)
-    may_scale = _int16_product_cost(isa) < 1 and not (depth or has_gaps)
+    may_scale = int16_product_cost(isa) < 1 and not (depth or has_gaps)
     costs: dict[ToomCook, float] = {}
     for transforms in product(*map(_transforms, dimensions)):
         used = [d.spacing for d, each in zip(dimensions, transforms) if each.points > 1]
@@ -173,7 +173,7 @@ def _longest_run(depth: int, most: int, unit: int = 1) -> int:
     return next((size for size in sizes if depth % size == 0), 0)
 
 
-def _int16_product_cost(isa: Isa) -> float:
+def int16_product_cost(isa: Isa) -> float:
     """Over float32's. Without VNNI, two instructions multiply and add twice as many values."""
     if isa.vnni:
         return 0.55
@@ -204,7 +204,7 @@ def _tile_cost(layer: Layer, method: ToomCook, dimensions: Sequence[Dimension], 
     if method.in_int16:
         per_run = _SCALING_COST * method.run_depth / lanes + _STEP_COST
         cost += points * repeats * groups * layer.depth // method.run_depth * round(per_run)
-        product = _int16_product_cost(isa) + _UNSCALING_COST / method.run_depth
+        product = int16_product_cost(isa) + _UNSCALING_COST / method.run_depth
         if method.run_depth > layer.depth:  # a run cannot leave out its tap groups of zeros
             slabs = phases * points * groups
         return phases * cost + slabs * layer.depth * product * sums

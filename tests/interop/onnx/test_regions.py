@@ -342,3 +342,15 @@ def test_the_last_of_equal_maxima_on_new_lengths():
     assert session.jitgen_nodes == ["a", "y"]
     for length in 9, 30, 31, 1, 50, 17:
         assert_same(session.run(None, signal(2, length)), on_onnxruntime(model, signal(2, length)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "precision", "is_taken"),
+    [(64, "high", True), (64, "highest", False), (1, "high", False)],
+)
+def test_auto_takes_a_wide_product_only_for_int16(rows, precision, is_taken):
+    matrix = f"float[{rows}, 512]"
+    model = parsed(f"wide ({matrix} x) => ({matrix} y) {{ y = MatMul(x, w) }}", w=(512, 512))
+    with jitgen.use_isa("sse41"):  # which every CPU has, and where int16 pays
+        session = InferenceSession(model.SerializeToString(), options(), precision=precision)
+    assert session.jitgen_nodes == ["y"] * is_taken

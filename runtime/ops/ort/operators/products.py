@@ -4,9 +4,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from jitgen.runtime.machine import dispatch
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.symbols import larger
 from jitgen.runtime.ops.conv import geometry, specs
+from jitgen.runtime.ops.conv.algorithms import int16_product_cost
 from jitgen.runtime.ops.ort.operators import folding
 from jitgen.runtime.ops.ort.operators.calls import Call
 from jitgen.runtime.ops.ort.operators.packing import PackedInput
@@ -15,6 +17,11 @@ from jitgen.runtime.ops.region.values import Value
 
 _AMPLIFIED_ERROR_SHARE = 0.15  # of the usual bound on rounding errors
 _POINTWISE = geometry.options(1, 1, 0, 0, 1)
+
+
+def multiply_cost(precision: str) -> float:
+    """Of a wide layer's products on this CPU, over float32's."""
+    return int16_product_cost(dispatch.target().isa) if precision == "high" else 1
 
 
 def window_padding(
