@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jitgen import _setup_lock
 from jitgen.dtypes import F32
 from jitgen.kernels.gemm import weight_gradient
@@ -23,10 +25,10 @@ from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.machine.pool import YIELD_FUNCTION
 from jitgen.runtime.machine.sharing import slices
-from jitgen.runtime.machine.steps import Steps, View
+from jitgen.runtime.machine.steps import Held, Steps, View
 from jitgen.runtime.machine.symbols import larger, smaller
 from jitgen.runtime.ops.rnn import sweep
-from jitgen.runtime.ops.rnn.inputs import Layout, sequence_layout
+from jitgen.runtime.ops.rnn.inputs import Layout, has_dense_rows
 from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.schedule import (
     MOST_PARTIALS,
@@ -44,31 +46,31 @@ _SweepWeights = tuple[int, int, int, int]
 
 @cache.planned
 def launch(spec: Spec) -> Launch:
-    """Of `plan`, for rows of one length. It serves any weights, as training keeps changing them."""
+    """For rows of one length. It serves any weights, as training keeps changing them.
 
-    def plan_equal_rows(steps: Steps, dy: View, *arguments: Any) -> Any:
-        layout = sequence_layout(spec, dy)
+    It gives `plan`'s results with the caller's states, or False for arguments that need more care.
+    """
+
+    def plan_equal_rows(
+        steps: Steps, sizes: Any, dy: View, d_finals: Any, workspace: View, *weights: Any
+    ) -> Any:
+        layout = Layout(*sizes)
         order = RowOrder(layout.steps, int(layout.rows), None)
-        return plan(spec, layout, order, steps, dy, *arguments)
+        needed = order.slots * sweep.record_offsets(spec)[-1]
+        if not (
+            layout.batched
+            and spec.cell.states == len(spec.state_widths)
+            and dy.shape == layout.shape(spec.outputs)
+            and dy.dtype.kind == "f"
+            and workspace.is_dense
+            and workspace.size * workspace.dtype.itemsize >= needed
+        ):
+            return False
+        dy = dy if has_dense_rows(dy, _FLOAT32) else steps.converted(dy, _FLOAT32)
+        dx, d_states, *others = plan(spec, layout, order, steps, dy, d_finals, workspace, *weights)
+        return dx, d_states if len(d_states) > 1 else d_states[0], *others
 
     return Launch(plan_equal_rows)
-
-
-def split_parameters(spec: Spec, block: Array) -> dict[str, Array]:
-    """The parameters' gradients are one allocation.
-
-    If a step freed several large ones, malloc would give their pages back, to be faulted in again.
-    """
-    return {name: block[span].reshape(shape) for name, span, shape in _parameter_spans(spec)[0]}
-
-
-@functools.lru_cache(maxsize=256)
-def _parameter_spans(spec: Spec) -> tuple[list[tuple[str, slice, tuple[int, ...]]], int]:
-    spans, end = [], 0
-    for name, shape in spec.parameter_shapes().items():
-        spans.append((name, slice(end, end + math.prod(shape)), shape))
-        end += round_up(math.prod(shape), tuning.CACHE_LINE // F32.size)
-    return spans, spans[-1][1].stop
 
 
 def plan(
@@ -77,12 +79,12 @@ def plan(
     order: RowOrder,
     steps: Steps,
     dy: View,
-    d_finals: Sequence[View | None],
-    workspace: int,
+    d_finals: Sequence[View | None] | None,
+    workspace: View,
     weights: Sequence[_SweepWeights],
     input_gradient: bool,
-) -> tuple[View | None, tuple[View, ...], View | None, View]:
-    """The gradients of the input, the states, the attention and the parameters' block.
+) -> tuple[View | None, tuple[View, ...], View | None, Held]:
+    """The gradients of the input, the states and the attention, and a dict of the parameters'.
 
     States are as the kernels hold them, and `weights` is `Weights.transposed`.
     """
@@ -99,19 +101,25 @@ def plan(
     if spec.cell.attention:
         d_attention = gradient(layout.shape(), zeros=True)
     has_gaps = not order.slots or spec.cell.graph.skips_products
-    spans, size = _parameter_spans(spec)
-    block = gradient((size,), zeros=has_gaps)
-    params = {name: block.address + span.start * F32.size for name, span, _ in spans}
+    # If a step freed several large arrays, malloc would give their pages back to the system.
+    shapes = spec.parameter_shapes()
+    sizes = (round_up(math.prod(shape) * F32.size, tuning.CACHE_LINE) for shape in shapes.values())
+    *offsets, nbytes = accumulate(sizes, initial=0)
+    block = gradient((nbytes // F32.size,), zeros=has_gaps)
+    params = {
+        name: steps.dense(steps.before(np.ndarray, shape, _FLOAT32, block, offset), shape, _FLOAT32)
+        for (name, shape), offset in zip(shapes.items(), offsets)
+    }
     sweeps = spec.layers * spec.directions
     d_states = tuple(gradient((sweeps, order.rows, n), zeros=False) for n in spec.state_widths)
     states = [state.address for state in d_states]
-    sweep.start_states(steps, d_finals, states, spec, order.rows)
+    sweep.start_states(steps, d_finals or [None] * len(states), states, spec, order.rows)
     if order.slots:
-        records = sweep.records_in(spec, workspace, order.slots)
+        records = sweep.records_in(spec, workspace.address, order.slots)
         scores = SequenceAt.of(layout, d_attention)
-        stack = _Stack(spec, order, weights, records, states, scores, params, block)
+        stack = _Stack(spec, order, weights, records, states, scores, params)
         _run_stack(steps, stack, SequenceAt.of(layout, dy), SequenceAt.of(layout, dx))
-    return dx, d_states, d_attention, block
+    return dx, d_states, d_attention, steps.after(dict, tuple(params.items()))
 
 
 class _Stack(NamedTuple):
@@ -121,8 +129,7 @@ class _Stack(NamedTuple):
     records: Sequence[int]  # likewise
     d_states: Sequence[int]
     d_attention: SequenceAt
-    params: dict[str, int]  # the addresses in `block`
-    block: View
+    params: dict[str, View]
 
 
 class _Sweep(NamedTuple):
@@ -216,7 +223,7 @@ class _LayerRun:
             for arguments in zip(gradients, others[0], self._lengths) if others else ():
                 self._total(*arguments)
         if d_diagonals:
-            steps.after(_sum_rows, d_diagonals, stack.spec, stack.block, "weight_ch" + ending)
+            steps.after(_sum_rows, d_diagonals, stack.params["weight_ch" + ending])
 
     def _time_loop(self, this: _Sweep, sums: list[int], d_diagonals: int, start: int) -> None:
         steps, stack, cell, schedule = self._steps, self._stack, self._cell, self._schedule
@@ -280,22 +287,22 @@ class _LayerRun:
 
 
 @contextmanager
-def _dense_rows(steps: Steps, whole: int | None, product: Product, width: int) -> Iterator[int]:
+def _dense_rows(steps: Steps, whole: View | None, product: Product, width: int) -> Iterator[int]:
     """Where to write a product's rows of a parameter's gradient. None discards them."""
     row_bytes = width * F32.size
     if whole is not None and len(product.runs) == 1:
-        yield whole + product.runs[0].start * row_bytes
+        yield whole.address + product.runs[0].start * row_bytes
         return
     yield (source := steps.scratch(product.columns * row_bytes))
     if whole is not None:
         for run in product.runs:
             nbytes = (run.stop - run.start) * row_bytes
-            steps.copy(whole + run.start * row_bytes, source, nbytes)
+            steps.copy(whole.address + run.start * row_bytes, source, nbytes)
             source += nbytes
 
 
-def _sum_rows(rows: Array, spec: Spec, block: Array, name: str) -> None:
-    _reductions().sum(rows, axis=0, out=split_parameters(spec, block)[name])
+def _sum_rows(rows: Array, total: Array) -> None:
+    _reductions().sum(rows, axis=0, out=total)
 
 
 @functools.cache

@@ -113,27 +113,26 @@ def backward(
     input_gradient: bool = True,
 ) -> Gradients:
     """The gradients of a `forward` call with this workspace, which is left as it is."""
-    spec = weights.spec
+    spec, backprop = weights.spec, _backprop()
+    check_trainable(spec)
+    d_finals = None if d_h_n is None else tuple(inputs.fresh_states("d_h_n", spec, layout, d_h_n))
+    tables = weights.transposed(dispatch.target(), input_gradient)
+    rest = workspace, tables.addresses, input_gradient
+    is_plain = lengths is None and layout.batch_sizes is None and type(dy) is np.ndarray
+    if is_plain and (results := backprop.launch(spec).run(layout[:4], dy, d_finals, *rest)):
+        return Gradients(*results)
+
     order = inputs.row_order(layout, lengths)
     _check_workspace(spec, workspace, order)
     shape = layout.shape(spec.outputs)
     if dy is None:
         dy = np.broadcast_to(np.zeros(spec.outputs, np.float32), shape)
     dy = inputs.dense_rows(inputs.shaped("dy", dy, shape), F32)
-    d_finals: tuple[Array | None, ...] = (None,) * len(spec.state_widths)
-    if d_h_n is not None:
-        d_finals = tuple(map(order.sort, inputs.fresh_states("d_h_n", spec, layout, d_h_n)))
-    tables = weights.transposed(dispatch.target(), input_gradient)
-    arguments = dy, d_finals, address(workspace), tables.addresses, input_gradient
-
-    backprop = _backprop()
-    if order.lengths is None:
-        results = backprop.launch(spec).run(*arguments)
-    else:
-        results = run_once(partial(backprop.plan, spec, layout, order), *arguments)
-    dx, d_states, d_attention, params = results
+    d_finals = d_finals and tuple(map(order.sort, d_finals))
+    plan = partial(backprop.plan, spec, layout, order)
+    dx, d_states, d_attention, params = run_once(plan, dy, d_finals, *rest)
     d_hx = layout.caller_states(spec, [*map(order.unsort, d_states)], NUMPY_TYPES[F32])
-    return Gradients(dx, d_hx, d_attention, backprop.split_parameters(spec, params))
+    return Gradients(dx, d_hx, d_attention, params)
 
 
 @cache

@@ -89,10 +89,6 @@ def layout_of(spec: Spec, x: Array | View, name: str = "x") -> Layout:
             f"{name} must have shape ({axes}, {spec.cell.inputs}) or (steps, {spec.cell.inputs}); "
             f"got {x.shape}"
         )
-    return sequence_layout(spec, x)
-
-
-def sequence_layout(spec: Spec, x: Array | View) -> Layout:
     if x.ndim == 2:
         return Layout(x.shape[0], 1, False, spec.batch_first)
     steps, rows = x.shape[1::-1] if spec.batch_first else x.shape[:2]

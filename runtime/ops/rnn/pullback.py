@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,10 @@ class Pullback:
             arrays.return_scratch(workspace)
         return result
 
+    def __del__(self, release: Callable[[Array], None] = arrays.return_scratch) -> None:
+        if self._workspace is not None:
+            release(self._workspace)
+
     def __reduce__(self) -> Any:
         raise TypeError("a pullback cannot be pickled or copied; call vjp again")
 
@@ -66,7 +70,6 @@ def vjp(
         pullback._replay = x.copy(), states, scores
         return outputs, pullback
     workspace = pullback._workspace = arrays.take_scratch(pullback._workspace_bytes)
-    weakref.finalize(pullback, arrays.return_scratch, workspace)
     return _record(weights, x, hx, lengths, attention, workspace), pullback
 
 
