@@ -51,7 +51,14 @@ def _finish_planes(
     for first in asm.range(0, columns, v.lanes, "channels"):
         channels = (columns - first).at_most(v.lanes)
         for row_sums, *rows in walk(asm, outer, sums, *arrays):
-            for start in asm.range(0, width, STRIP_PIXELS, "strips"):
+            done = asm.integer(0)
+            if config.result == item.pipeline.finished and not config.post_ops.graph:
+                with asm.when(channels == v.lanes, "short_square"):
+                    done.set(width & -v.lanes)
+                    _copy_squares(
+                        v, Cursor(row_sums, [pitch]), Cursor(rows[0], channel_steps), done
+                    )
+            for start in asm.range(done, width, STRIP_PIXELS, "strips"):
                 count, read = (width - start).at_most(STRIP_PIXELS), start * pitch + row_sums
                 for written in asm.range(strip, count * 4 + strip, v.width, "transpose"):
                     square = transposed([v.load(read.at(n * pitch)) for n in range(v.lanes)])
@@ -69,6 +76,20 @@ def _finish_planes(
         asm.ADD(sums.start, v.width)
         for (place, _), step in zip(arrays, channel_steps, strict=True):
             place += asm.integer(step) * v.lanes
+
+
+def _copy_squares(v: Vectors, sums: Cursor, planes: Cursor, pixels: Int) -> None:
+    """Sums that need no finishing go straight to the planes."""
+    asm, read, step = v.asm, sums.start.copy(), v.asm.integer(planes.steps[0])
+    for square in asm.range(planes.start, pixels * 4 + planes.start, v.width, "squares"):
+        rows = []
+        for _ in range(v.lanes):
+            rows.append(v.load(read.at()))
+            read += sums.steps[0]
+        written = square.copy()
+        for values in transposed(rows):
+            v.store(written.at(), values)
+            written += step
 
 
 def _finish_run(

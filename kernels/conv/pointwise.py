@@ -9,23 +9,16 @@ from typing import NamedTuple
 
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
-from jitgen.isa import Isa
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import POINTWISE_ROWS
 from jitgen.kernels.conv.cursors import Cursor, merge_rows, walk
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import Prefetcher
-from jitgen.kernels.gemm.formats import Format, format_for
+from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
-from jitgen.simd.loops import spans
 from jitgen.simd.vectors import Vectors
 
-_FEWEST_TILES = 2  # in a run of pixels, whose last vectors each make a slow tile
-
-
-def tile_format(isa: Isa) -> Format:
-    """Without FMA, a product takes a register of its own."""
-    return format_for(F32, isa)._replace(vectors=3 if isa.avx2 else 2)
+_FEWEST_TILES = 2  # in a run of pixels, whose masked end makes a slow tile
 
 
 class _Strip(NamedTuple):
@@ -40,7 +33,8 @@ class _Strip(NamedTuple):
 class Pointwise:
     def __init__(self, item: Item) -> None:
         self.item, self.asm, self.tiling = item, item.asm, item.pipeline.tiling
-        self.format = tile_format(self.asm.isa)
+        vectors = 3 if self.asm.isa.avx2 else 2  # without FMA, a product takes a register
+        self.format = format_for(F32, self.asm.isa)._replace(vectors=vectors)
         self.source, (self.result,) = item.first_input(), item.outputs()
         self.extents = item.block.extents()
         merge_rows(self.asm, self.extents, self.source, self.result)
@@ -94,14 +88,18 @@ class Pointwise:
             place += step
 
     def _strips(self, array: Cursor) -> Iterator[_Strip]:
-        """Generate a `for` body for whole strips, and for the single vectors that end a run."""
-        asm, v, format = self.asm, Vectors(self.asm), self.format
+        """Generate a `for` body for each width of strip. Two narrower ones beat a single vector."""
+        asm, v, widest = self.asm, Vectors(self.asm), self.format.vectors
         staged, (*outer, pixels) = asm.args.scratch, self.extents
-        whole = pixels - pixels % format.columns
+        whole, taken = pixels // v.lanes, asm.integer()
         for (run,) in walk(asm, outer, array):
-            for pixel in asm.range(0, whole, format.columns, "strips"):
-                yield _Strip(v, format.vectors, pixel * 4 + run, staged)
-                staged += self.tiling.depth * format.vectors * v.width
-            for span in spans(v, pixels - whole):
-                yield _Strip(span.v, 1, (whole + span.index) * 4 + run, staged)
+            for first in asm.range(0, whole, taken, "strips"):
+                left = whole - first
+                taken.set(left.at_most(widest))
+                taken.set_if(left == widest + 1, widest - 1)
+                for vectors in asm.switch(taken, (widest, widest - 1), "strip"):
+                    yield _Strip(v, vectors, first * v.width + run, staged)
+                staged += taken * (self.tiling.depth * v.width)
+            with asm.when(pixels > whole * v.lanes, "no_tail"):
+                yield _Strip(v.first(pixels % v.lanes), 1, whole * v.width + run, staged)
                 staged += self.tiling.depth * v.width

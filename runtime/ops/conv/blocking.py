@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitgen.isa import Isa
-from jitgen.kernels.conv import pointwise, tiles
+from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Path, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
 from jitgen.kernels.conv.pipeline import Pipeline
@@ -91,7 +91,7 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -
     if len(dimensions) == 1:
         rows = tiles.heights(tiling.format.vectors, isa)[0]
         if pipeline.keeps_planes:
-            rows = pointwise.tile_format(isa).columns
+            rows = isa.vector_bytes // 4
         axes[1] = axes[1]._replace(multiple=min(rows, positions))
     return BlockRule(tuple(axes), positions, fewest)
 
