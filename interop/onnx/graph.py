@@ -33,11 +33,11 @@ class Scope:
     def define(self, node: NodeProto) -> None:
         """Add the outputs of the graph's next node."""
         constant = (
-            all(map(self.is_constant, filter(None, node.input)))
+            all(map(self.is_constant, filter(None, node.input[:])))
             and node.domain in STANDARD_DOMAINS
             and not (node.op_type.startswith(_RANDOM) or bodies(node))
         )
-        for name in node.output:
+        for name in node.output[:]:  # a list is far quicker to walk
             self._sources[name], self._constant[name] = node, constant
 
     def tensor(self, name: str) -> TensorInfo:

@@ -18,6 +18,7 @@ from onnx import ModelProto, TensorProto
 _LARGE = 4096  # bytes
 _COPY_BYTES = 2**20
 _MOST_DEPTH = 100  # protobuf's own limit
+_LONGEST_HEADER = 20  # bytes: a tag and a length
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 _VALUE_FIELDS = {
     field.number
@@ -159,15 +160,21 @@ def _fields(stream: BinaryIO, message: range) -> Iterator[WireField]:
     start = message.start
     while start < message.stop:
         stream.seek(start)
-        number, kind = divmod(_read_varint(stream), 8)
+        header = stream.read(_LONGEST_HEADER)
+        tag, used = _parse_varint(header, 0)
+        number, kind, length = tag >> 3, tag & 7, 0
         if not number or kind not in (_VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32):
             raise DecodeError("not a field")
-        value = _read_varint(stream) if kind in (_VARINT, _LENGTH_DELIMITED) else 0
-        position = stream.tell() + {_FIXED64: 8, _FIXED32: 4}.get(kind, 0)
-        stop = position + (value if kind == _LENGTH_DELIMITED else 0)
+        if kind == _LENGTH_DELIMITED:
+            length, used = _parse_varint(header, used)
+        elif kind == _VARINT:
+            _, used = _parse_varint(header, used)
+        else:
+            used += 8 if kind == _FIXED64 else 4
+        stop = start + used + length
         if stop > message.stop:
             raise DecodeError("a field runs past the end of its message")
-        yield WireField(number, range(start, stop), range(position, stop))
+        yield WireField(number, range(start, stop), range(start + used, stop))
         start = stop
 
 
@@ -176,14 +183,13 @@ def _read(stream: BinaryIO, part: range) -> bytes:
     return stream.read(len(part))
 
 
-def _read_varint(stream: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 64, 7):
-        if not (byte := stream.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
+def _parse_varint(data: bytes, start: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    value = shift = 0
+    for byte in data[start : start + _LONGEST_HEADER // 2]:
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        if byte < 0x80:
+            return value, start + shift // 7
     raise DecodeError("a number has no end")
 
 

@@ -72,7 +72,7 @@ class Partition:
         for writer in joinable:
             if self._levels[writer] == level:
                 self._parents[self._root(writer)] = self._root(place)
-        for name in filter(None, proto.output):
+        for name in filter(None, proto.output[:]):
             self._writer[name] = place
             self.is_ordered &= name not in self._readers
 

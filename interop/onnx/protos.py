@@ -15,10 +15,15 @@ def bodies(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
 
 
+def _possible_owners(graph: GraphProto) -> list[NodeProto]:
+    """The nodes for which `bodies` may find any."""
+    return [node for node in graph.node if node.op_type in _WITH_BODIES or node.domain]
+
+
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """The graph and all its subgraphs."""
     yield graph
-    for node in graph.node:
+    for node in _possible_owners(graph):
         for body in bodies(node):
             yield from graphs(body)
 

@@ -82,8 +82,8 @@ def _packed_weights(main: GraphProto, handovers: Iterable[Handover]) -> dict[str
         names -= {each.name for each in (*body.input, *body.output)}
         stored |= {tensor.name: tensor for tensor in body.initializer}
         for node in body.node:
-            if node.op_type == "Constant" and not names.isdisjoint(node.output):
+            if node.op_type == "Constant" and not names.isdisjoint(node.output[:]):
                 stored |= {name: each.t for name, each in zip(node.output, node.attribute)}
             elif node.domain != custom_op.DOMAIN:
-                names.difference_update(node.input)
+                names.difference_update(node.input[:])
     return {n: t for n, t in stored.items() if n in names and math.prod(t.dims) >= _LARGE_WEIGHT}

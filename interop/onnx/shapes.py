@@ -8,7 +8,7 @@ the constants and the declared shapes of the inputs alone.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import onnx
@@ -23,8 +23,10 @@ _FIRST_IR_WITH_OVERRIDES = 4
 
 def proven(model: ModelProto) -> GraphProto:
     """A copy of the graph in which each value has its proven shape."""
-    copy = _without_overridable(model)
+    copy = ModelProto()
+    copy.CopyFrom(model)
     for graph in graphs(copy.graph):
+        _drop_overridable(graph, model.ir_version)
         for info in (*graph.value_info, *graph.output):
             if (tensor := _tensor_type(info.type)) is not None:
                 tensor.ClearField("shape")
@@ -35,7 +37,11 @@ def declared(model: ModelProto) -> GraphProto:
     """The same with every declared shape believed, which is good only for estimates."""
     if not any(graph.value_info for graph in graphs(model.graph)):
         return model.graph
-    return _inferred(_without_overridable(model))
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for graph in graphs(copy.graph):
+        _drop_overridable(graph, model.ir_version)
+    return _inferred(copy)
 
 
 def constant_initializers(graph: GraphProto, ir_version: int) -> list[TensorProto]:
@@ -62,13 +68,14 @@ def redeclare(model: ModelProto, facts: GraphProto, own: Collection[str]) -> Non
 
     `facts` is what `proven` returned for this model.
     """
-    successors = _successors(model.graph)
+    every_graph = list(graphs(model.graph))
+    successors = _successors(every_graph)
     affected = _reachable(own, successors)
     unread = {output.name for output in model.graph.output} - successors.keys()
-    for graph, twin in zip(graphs(model.graph), graphs(facts), strict=True):
+    for graph, twin in zip(every_graph, graphs(facts), strict=True):
         facts_of = {info.name: info for info in (*twin.value_info, *twin.output, *twin.input)}
         infos = [*graph.value_info, *graph.output]
-        produced = {output for node in graph.node for output in node.output}.intersection(own)
+        produced = {output for node in graph.node for output in node.output[:]}.intersection(own)
         missing = produced - {info.name for info in infos}
         infos += [graph.value_info.add(name=name) for name in sorted(missing & facts_of.keys())]
         for info in infos:
@@ -104,11 +111,13 @@ def _merge(value_type: TypeProto, fact: TypeProto) -> None:
             dimension.dim_value = size
 
 
-def _successors(main: GraphProto) -> dict[str, list[str]]:
+def _successors(every_graph: Iterable[GraphProto]) -> dict[str, list[str]]:
     """For each value that is read, those computed directly from it."""
     successors: dict[str, list[str]] = defaultdict(list)
-    for graph in graphs(main):
+    for graph in every_graph:
         for node in graph.node:
+            if node.op_type == "Constant":  # as half of some models' nodes are
+                continue
             sources, targets = node.input[:], node.output[:]
             for body in bodies(node):
                 sources += [info.name for info in body.output]
@@ -142,13 +151,9 @@ def _inferred(model: ModelProto) -> GraphProto:
         return model.graph  # ONNX Runtime accepts more, and words its own errors
 
 
-def _without_overridable(model: ModelProto) -> ModelProto:
-    """A copy, without the initializers that a run may override."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    for graph in graphs(copy.graph):
-        constant = {tensor.name for tensor in constant_initializers(graph, model.ir_version)}
-        for index in reversed(range(len(graph.initializer))):
-            if graph.initializer[index].name not in constant:
-                del graph.initializer[index]
-    return copy
+def _drop_overridable(graph: GraphProto, ir_version: int) -> None:
+    """Remove the initializers that a run may override."""
+    constant = {tensor.name for tensor in constant_initializers(graph, ir_version)}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in constant:
+            del graph.initializer[index]
