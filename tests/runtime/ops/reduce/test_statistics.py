@@ -140,3 +140,14 @@ def test_bad_arguments(call, error, message):
 
 def test_a_star_import_leaves_any_and_all_alone():
     assert {"any", "all"} <= set(dir(jitgen)) - set(jitgen.__all__)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_positions_in_long_rows_with_nans_infinities_and_ties(isa, dtype):
+    rng = np.random.default_rng(0)
+    a = rng.integers(-20, 20, (24, 203)).astype(dtype)
+    for row, value in zip(rng.integers(4, 24, 90), [np.nan, np.inf, -np.inf, np.inf, -np.inf] * 18):
+        a[row, rng.integers(203)] = value
+    a[0], a[1, :150] = -np.inf, np.inf
+    np.testing.assert_array_equal(jitgen.argmax(a, 1), a.argmax(1))
+    np.testing.assert_array_equal(jitgen.argmin(a, 1), a.argmin(1))
