@@ -25,7 +25,9 @@ def advanced(start: Int, counts: Sequence[Int], steps: Sequence[Source]) -> Int:
     return result
 
 
-def walk(asm: Assembler, counts: Sequence[Integer], *cursors: Cursor) -> Iterator[list[Int]]:
+def walk(
+    asm: Assembler, name: str, counts: Sequence[Integer], *cursors: Cursor
+) -> Iterator[list[Int]]:
     """Generate a `for` body that runs at each point of a box. It must not move the cursors."""
     here = [cursor.start.copy() for cursor in cursors]
     if not counts:
@@ -35,8 +37,8 @@ def walk(asm: Assembler, counts: Sequence[Integer], *cursors: Cursor) -> Iterato
     steps = [cursor.steps[0] for cursor in cursors]
     if len(counts) == 1:
         steps = [asm.integer(step) if isinstance(step, Memory) else step for step in steps]
-    with asm.repeat(counts[0], "walk"):
-        yield from walk(asm, counts[1:], *inner) if counts[1:] else [here]
+    with asm.repeat(counts[0], name):
+        yield from walk(asm, name, counts[1:], *inner) if counts[1:] else [here]
         for place, step in zip(here, steps, strict=True):
             place += step
 
@@ -44,7 +46,7 @@ def walk(asm: Assembler, counts: Sequence[Integer], *cursors: Cursor) -> Iterato
 def write_list(asm: Assembler, start: Int, counts: Sequence[Integer], *cursors: Cursor) -> Int:
     """List the cursors at each point of a box, so that one loop serves any rank. Give the end."""
     end = start.copy()
-    for places in walk(asm, counts, *cursors):
+    for places in walk(asm, "listing", counts, *cursors):
         append(asm, end, places)
     return end
 

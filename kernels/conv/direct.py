@@ -94,7 +94,7 @@ class Direct:
                 Cursor(asm.integer(0), [4 * tiling.panel]),
                 Cursor(self.weights, [asm.args["panel_bytes"]]),
             )
-            for channels, offset, panel in walk(asm, [tiling.bundle], *groups):
+            for channels, offset, panel in walk(asm, "groups", [tiling.bundle], *groups):
                 tile = self._tile(len(rows), counts, offset)
                 self.ahead.fetch(tiles.chunks_per_tap(tile, tiling))
                 for staged, weights in taps.each(panel):
@@ -201,7 +201,7 @@ class Direct:
             with asm.when(length * 2 + 4 * format.columns >= step, "far_apart"):
                 length += (count - 1) * step
                 count.set(1)
-        for (start,) in walk(asm, outer, piece.staged):
+        for (start,) in walk(asm, "rows", outer, piece.staged):
             stop = start + length
             for pixels in asm.range(start, stop, 4 * format.columns, "tiles"):
                 if format.vectors <= _SHORT_PLANAR_TILE:
@@ -219,7 +219,9 @@ class Direct:
         apart += [(plane * channel, step * channel) for channel in range(1, columns)]
         *outer, width = piece.pixels
         read_step, write_step = (asm.integer(each.steps[-1]) for each in (piece.staged, piece.sums))
-        for row in walk(asm, outer, Cursor(strip, piece.staged.steps), piece.sums):
+        for row in walk(
+            asm, "scattered_rows", outer, Cursor(strip, piece.staged.steps), piece.sums
+        ):
             source, target = (place.copy() for place in row)
             for together, trips in unrolled(width, _SCATTERED_PER_TRIP[columns - 1]):
                 with asm.repeat(trips, "scatter"):

@@ -25,7 +25,7 @@ def finish(item: Item, columns: int) -> None:
     config = item.pipeline.config
 
     def finish_pixels(post_ops: Fusion) -> None:
-        for pixel_sums, *places in walk(asm, extents, sums, *arrays):
+        for pixel_sums, *places in walk(asm, "finished_pixels", extents, sums, *arrays):
             _finish_run(item, post_ops, pixel_sums, places, columns)
 
     if config.result_last:
@@ -50,7 +50,7 @@ def _finish_planes(
     *outer, width = extents
     for first in asm.range(0, columns, v.lanes, "channels"):
         channels = (columns - first).at_most(v.lanes)
-        for row_sums, *rows in walk(asm, outer, sums, *arrays):
+        for row_sums, *rows in walk(asm, "finished_rows", outer, sums, *arrays):
             done = asm.integer(0)
             if config.result == item.pipeline.finished and not config.post_ops.graph:
                 with asm.when(channels == v.lanes, "short_square"):
@@ -69,7 +69,9 @@ def _finish_planes(
                     Cursor(start * array.steps[-1] + row, [step])
                     for row, array, step in zip(rows, arrays, channel_steps, strict=True)
                 ]
-                for run, *places in walk(asm, [channels], Cursor(strip, [4 * STRIP_PIXELS]), *runs):
+                for run, *places in walk(
+                    asm, "finished_channels", [channels], Cursor(strip, [4 * STRIP_PIXELS]), *runs
+                ):
                     for line in range(strip_bytes, 2 * strip_bytes, CACHE_LINE):
                         asm.PREFETCHT0(places[0].at(line).sized(1))  # the channel's next strip
                     _finish_run(item, config.post_ops, run, places, count)

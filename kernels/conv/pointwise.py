@@ -48,7 +48,7 @@ class Pointwise:
         asm.comment("stage the input in strips")
         for v, vectors, place, staged in self._strips(self.source):
             channels = Cursor(place, [step]), Cursor(staged, [vectors * v.width])
-            for read, written in walk(asm, [self.tiling.depth], *channels):
+            for read, written in walk(asm, "staged_channels", [self.tiling.depth], *channels):
                 for offset in range(0, vectors * v.width, v.width):
                     Vectors(asm).store(written.at(offset), v.load(read.at(offset)))
 
@@ -92,7 +92,7 @@ class Pointwise:
         asm, v, widest = self.asm, Vectors(self.asm), self.format.vectors
         staged, (*outer, pixels) = asm.args.scratch, self.extents
         whole, taken = pixels // v.lanes, asm.integer()
-        for (run,) in walk(asm, outer, array):
+        for (run,) in walk(asm, "rows", outer, array):
             for first in asm.range(0, whole, taken, "strips"):
                 left = whole - first
                 taken.set(left.at_most(widest))

@@ -33,7 +33,7 @@ class Prefetcher:
         run_bytes = counts[-1] * steps[-1]
         full = self._next + _LISTED_CHUNKS * FIELD_BYTES
         end = self._end.copy()  # which is short-lived, and so gets a register
-        for (run,) in walk(asm, counts[:-1], Cursor(pixels.start, steps)):
+        for (run,) in walk(asm, "prefetched_rows", counts[:-1], Cursor(pixels.start, steps)):
             room = (full - end) * (CHUNK_BYTES // FIELD_BYTES)
             for chunk in asm.range(run, run_bytes.at_most(room) + run, CHUNK_BYTES, "chunks"):
                 append(asm, end, [chunk])

@@ -60,7 +60,7 @@ def stage_gradient(item: Item) -> None:
     cursors = Cursor(block.scratch("buffer"), block.steps("sums_step")), *item.outputs()
     extents = block.extents()
     merge_rows(asm, extents, *cursors)
-    rows = walk(asm, extents[:-1], *cursors)
+    rows = walk(asm, "gradient_rows", extents[:-1], *cursors)
     runs = (StagedRun(extents[-1], staged, places) for staged, *places in rows)
     stager = Stager(item, block.outputs, runs, Fusion(), tiling.buffer_pitch)
     copy = stager.pixels_to_pixels if config.result_last else stager.planes_to_pixels
@@ -130,7 +130,9 @@ class Stager:
         for run in self.runs():
             arrays = _cursors(run.places, self.pixel_steps)
             staged = Cursor(run.staged, [self.pitch])
-            for target, source, *operands in walk(self.asm, [run.pixels], staged, *arrays):
+            for target, source, *operands in walk(
+                self.asm, "staged_pixels", [run.pixels], staged, *arrays
+            ):
                 fused = _with_pre_ops(pixel, pre_ops or self.pre_ops, operands)
                 copy_pixel(self.asm, fused, Array(source, U8), Array(target, U8))
 

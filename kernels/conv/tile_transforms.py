@@ -93,7 +93,9 @@ class TileTransforms:
         asm.comment("scale them to int16")
         sources = Cursor(floats, [pipeline.transformed_pitch, 4 * pipeline.loop_depth])
         targets = Cursor(row, [asm.args["inputs_point_step"], pipeline.scaled_run_pitch])
-        for source, target in walk(asm, [self.method.points, pipeline.runs], sources, targets):
+        for source, target in walk(
+            asm, "scaled_runs", [self.method.points, pipeline.runs], sources, targets
+        ):
             scale_row(asm, pipeline.scaled_run, Array(source), target)
 
     def points_to_sums(self, finished: Finisher) -> None:
@@ -180,8 +182,8 @@ class TileTransforms:
         else:
             (down, across), pitch = passes, self.pipeline.between_passes_pitch
             between = Cursor(self.block.scratch("strip"), [across.outputs * pitch, pitch])
-            for read, written in walk(asm, [down.inputs], source, between):
+            for read, written in walk(asm, "transformed_rows", [down.inputs], source, between):
                 line(across, Cursor(read, source.steps[1:]), Cursor(written, [pitch]), False)
             columns = (Cursor(each.start, each.steps[1:]) for each in (between, target))
-            for read, written in walk(asm, [across.outputs], *columns):
+            for read, written in walk(asm, "transformed_columns", [across.outputs], *columns):
                 line(down, Cursor(read, between.steps), Cursor(written, target.steps))
