@@ -83,6 +83,13 @@ def isa(request):
         yield name
 
 
+@pytest.fixture
+def where_int16_pays():
+    """A level on which `precision="high"` multiplies all but the smallest layers in int16."""
+    with jitgen.use_isa("avx2", emulate="avx2" not in jitgen.supported_isas()):
+        yield
+
+
 @pytest.fixture(params=SIDES)
 def guard(request, monkeypatch):
     """A function that copies an array against a guard page: in front, then behind.

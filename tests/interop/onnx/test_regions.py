@@ -317,6 +317,7 @@ def test_a_recurrent_node_does_not_cut_a_region(detector):
     assert len(kernels) == 4  # with the copy of the last state
 
 
+@pytest.mark.usefixtures("where_int16_pays")
 @pytest.mark.parametrize("alone", [False, True])
 def test_precision_reaches_a_recurrent_node(alone):
     text = f"""

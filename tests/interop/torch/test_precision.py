@@ -11,6 +11,8 @@ from torch import nn
 from jitgen.interop import torch as jt
 from tests.interop.torch.oracle import assert_same_passes, pair
 
+pytestmark = pytest.mark.usefixtures("where_int16_pays")
+
 
 def differ(one, other):
     """By more than float32's rounding."""

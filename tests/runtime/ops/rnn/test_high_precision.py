@@ -116,6 +116,7 @@ def test_random_cells(isa, seed, guard):
     check(random_problem(seed, range(30, 140), precision="high"), guard)
 
 
+@pytest.mark.usefixtures("where_int16_pays")
 def test_a_cell_of_ones_own():
     @jitgen.cell(gates=2)
     def minimal_gru(wx, uh, h):

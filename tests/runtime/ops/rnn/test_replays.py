@@ -3,13 +3,14 @@
 import pytest
 
 import jitgen
+from jitgen.runtime.machine import launch
 from jitgen.runtime.ops.rnn import backprop, sweep
-from tests.processes import run_python
 from tests.runtime.ops.rnn.oracle import Problem, assert_within, named_gradients, named_results
 from tests.runtime.ops.rnn.test_cells import CASES
 
 
-def check_replays(case):
+@pytest.mark.parametrize("case", ["lstm-all", "gru-reset-first", "augru"])
+def test_replays_give_what_planning_does(case, monkeypatch):
     kind, inputs, units, options, *_ = CASES[case]
 
     def both_passes(seed, steps):
@@ -19,20 +20,10 @@ def check_replays(case):
 
     with jitgen.trace():  # which makes every call plan
         expected = both_passes(1, 6)
-    for steps in 5, 5, 6, 6:
+    # Workspaces of several sizes are reused, so even a repeated call may look new.
+    for steps in [5, 6] * launch._MISSES_PER_TRACE:
         both_passes(0, steps)
-    with pytest.MonkeyPatch.context() as planners:
-        planners.delattr(sweep, "run_on_tables")
-        planners.delattr(backprop, "plan")
-        for found, wanted in zip(both_passes(1, 6), expected):
-            assert_within(found, wanted, 0)
-
-
-def test_replays_give_what_planning_does():
-    """In a fresh process, since which call is traced depends on the launch's earlier calls."""
-    run_python("""
-        from tests.runtime.ops.rnn.test_replays import check_replays
-
-        for case in "lstm-all", "gru-reset-first", "augru":
-            check_replays(case)
-    """)
+    monkeypatch.delattr(sweep, "run_on_tables")
+    monkeypatch.delattr(backprop, "plan")
+    for found, wanted in zip(both_passes(1, 6), expected):
+        assert_within(found, wanted, 0)
