@@ -213,13 +213,11 @@ def _unwrapped(
 
 
 def _plain(launch: Launch, a: Any, axis: Any, keepdims: Any, out: Any) -> Any:
-    if axis is not None and type(axis) is not int:
-        axis = as_axes(axis)
-    if keepdims is not False:
-        keepdims = as_flag(keepdims)
+    if (result := launch.replay((a, axis, keepdims, out))) is not None:
+        return result
     if out is not None and type(out) is not ndarray:
         check_out(out)
-    return launch.run(a, axis, keepdims, out)
+    return launch.run(a, as_axes(axis), as_flag(keepdims), out)
 
 
 def _reduce(
