@@ -67,8 +67,8 @@ def forward_schedule(
     groups = min(rows, -(-rows // (most_rows * per_sweep)) * per_sweep)
     group_rows = -(-rows // groups)
 
-    # A long chunk reads the input weights less often, but crowds the others out of the cache.
-    slots = most_rows if light or weight_bytes > 2 * l2_bytes else 24
+    # A long chunk reads the input weights less often, but crowds out weights that only just fit.
+    slots = most_rows if light or weight_bytes > l2_bytes else 24
     chunk_steps = max(1, slots // group_rows)
     slice_steps = _slice_steps(cell, group_rows, passes=1)
     return Schedule(groups, group_rows, members, at_once, chunk_steps, slice_steps)
