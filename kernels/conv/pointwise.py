@@ -35,6 +35,8 @@ class Pointwise:
         self.item, self.asm, self.tiling = item, item.asm, item.pipeline.tiling
         vectors = 3 if self.asm.isa.avx2 else 2  # without FMA, a product takes a register
         self.format = format_for(F32, self.asm.isa)._replace(vectors=vectors)
+        is_tall = self.asm.isa.avx512 and self.tiling.columns % (2 * POINTWISE_ROWS) == 0
+        self.rows = POINTWISE_ROWS * (2 if is_tall else 1)
         self.source, (self.result,) = item.first_input(), item.outputs()
         self.extents = item.block.extents()
         merge_rows(self.asm, self.extents, self.source, self.result)
@@ -60,19 +62,19 @@ class Pointwise:
             columns = (item.columns - first).at_most(tiling.panel)
             bias = (item.channel + first) * 4 + asm.args["bias"]
             for strip in self._strips(self.result._replace(start=first * step + self.result.start)):
-                for offset in asm.range(0, columns * 4, 4 * POINTWISE_ROWS, "tiles"):
+                for offset in asm.range(0, columns * 4, 4 * self.rows, "tiles"):
                     tile = self._multiply(strip, panel + offset, bias + offset, ahead)
                     self._store(tile, strip, step)
             panel += asm.args["panel_bytes"]
 
     def _multiply(self, strip: _Strip, weights: Int, bias: Int, ahead: Prefetcher) -> Tile:
         tiling, width, staged = self.tiling, self.format.width, strip.staged.copy()
-        shape = self.format, POINTWISE_ROWS, strip.vectors
+        shape = self.format, self.rows, strip.vectors
         tile = Tile(self.asm, *shape, lambda v, row, _: v.broadcast(bias.at(row, 4)))
         ahead.fetch(tiles.chunks_per_tap(tile, tiling))
         for step in tiles.depth_steps(tile, tiling, staged, strip.vectors * width, weights):
             tile.add_group(
-                [weights.at(step * tiling.step_bytes + 4 * row) for row in range(POINTWISE_ROWS)],
+                [weights.at(step * tiling.step_bytes + 4 * row) for row in range(self.rows)],
                 [staged.at((step * strip.vectors + n) * width) for n in range(strip.vectors)],
             )
         return tile

@@ -30,7 +30,8 @@ _MOST_KERNEL_TAPS = 1024
 _MOST_INTERLEAVED = 64  # tiles that a dilation interleaves, and so puts in one block
 _SHORTEST_RUN, _LONGEST_RUN = 32, 1024
 _FEWEST_TILES = 4  # of an image: the rows of the shortest register tile
-_PASS_COST = 4  # of transforming one vector at one point along one axis
+# Of transforming one vector at one point along one axis. Whole lines wait for the L2 cache.
+_PASS_COST, _LINE_PASS_COST = 4, 8
 _COPY_COST = 5  # of staging or finishing one vector
 _UNCACHED_ROWS = 6  # fetching weights from memory takes as long as using them for this many rows
 _STORE_COST = 5  # of starting and storing one vector of a register tile
@@ -69,10 +70,10 @@ def with_best_algorithm(
         methods = [_in_float32(layer, plain, allowed, depth)] if used else []
         if may_scale:
             methods.append(_in_int16(layer, plain, allowed))
-        rows = _rows_per_pixel(tuple([m for m, _ in transforms]), *sides)
+        rows = _rows_per_pixel(tuple(map(_tile_axis, dimensions, transforms)), *sides)
         for method in filter(None, methods):
             costs[method] = _tile_cost(layer, method, dimensions, isa) * rows
-    direct = _direct_cost(layer, isa) * taps * _rows_per_pixel((1,) * len(dimensions), *sides)
+    direct = _direct_cost(layer, isa) * taps * _rows_per_pixel(((1, 1),) * len(dimensions), *sides)
     least = min(costs.values(), default=direct)
     if least * _WORTH_IT >= direct:
         return layer
@@ -112,8 +113,8 @@ def suits_image(
     tiles, products = 1, 1
     for dimension, transform, size in zip(dimensions, layer.toom_cook.transforms, inputs):
         positions = -(-dimension.outputs(size) // dimension.phases)
-        covered = tile_positions(dimension, transform)
-        tiles *= -(-positions // covered) * (covered // transform.outputs)
+        covered, interleaved = _tile_axis(dimension, transform)
+        tiles *= -(-positions // covered) * interleaved
         taps = smaller(dimension.taps, size * dimension.phases)
         products *= smaller(positions * taps, size * dimension.taps)
     cost = tiles * _tile_cost(layer, layer.toom_cook, dimensions, isa)
@@ -142,11 +143,18 @@ def _transforms(dimension: Dimension) -> Iterator[Transform]:
             yield from (Transform(outputs, group) for outputs in range(2, most + 1))
 
 
+def _tile_axis(dimension: Dimension, transform: Transform) -> tuple[int, int]:
+    """The positions that interleaved tiles cover, and how many tiles that is."""
+    covered = tile_positions(dimension, transform)
+    return covered, covered // transform.outputs
+
+
 @lru_cache(maxsize=1024)
-def _rows_per_pixel(tile: tuple[int, ...], *sides: int) -> float:
+def _rows_per_pixel(axes: tuple[tuple[int, int], ...], *sides: int) -> float:
     """How often each weight is used or fetched, summed over square images of these sides."""
     return sum(
-        (math.prod([-(-side // outputs) for outputs in tile]) + _UNCACHED_ROWS) / side ** len(tile)
+        (math.prod([-(-side // covered) * tiles for covered, tiles in axes]) + _UNCACHED_ROWS)
+        / side ** len(axes)
         for side in sides
     )
 
@@ -199,7 +207,8 @@ def _tile_cost(layer: Layer, method: ToomCook, dimensions: Sequence[Dimension], 
     passes = sum(each.points > 1 for each in method.transforms)
     repeats = -(-layer.columns // WIDEST_SECTION) if phases > 1 else 1  # of the inputs' transform
     cost = points * _STORE_COST * sums
-    cost += points * passes * _PASS_COST * (repeats * groups // adjacent * inputs + sums)
+    passes_cost = passes * (_LINE_PASS_COST if isa.avx512 else _PASS_COST)
+    cost += points * passes_cost * (repeats * groups // adjacent * inputs + sums)
     cost += math.prod([m for m, _ in method.transforms]) * _COPY_COST * (inputs + sums)
     if method.in_int16:
         per_run = _SCALING_COST * method.run_depth / lanes + _STEP_COST

@@ -82,7 +82,7 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -
     side, axes = int(positions ** (1 / len(dimensions))), [AxisRule(Dimension())]
     transforms = pipeline.config.layer.toom_cook and pipeline.config.layer.toom_cook.transforms
     for d, transform in zip(dimensions, transforms or [Transform()] * len(dimensions), strict=True):
-        if d.dilation > 2 * side * d.phases * d.stride and transform.points == 1:
+        if d.dilation > side * d.phases * d.stride and transform.points == 1:
             axes.append(AxisRule(d, windows=d.taps))
         else:
             overlap = d.reach // d.stride
@@ -96,8 +96,14 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -
     return BlockRule(tuple(axes), positions, fewest)
 
 
-def toom_cook_rule(pipeline: Pipeline, direct: BlockRule, isa: Isa) -> BlockRule:
-    """Blocks take whole tiles, and the windows that those read."""
+def toom_cook_rule(
+    pipeline: Pipeline, direct: BlockRule, isa: Isa, weight_bytes: int | None
+) -> BlockRule:
+    """Blocks take whole tiles, and the windows that those read.
+
+    They are smaller if that keeps the transformed weights in L2. A weight gradient passes None,
+    since a block's tiles are the depth of its products.
+    """
     method, axes = pipeline.config.layer.toom_cook, [direct.axes[0]]
     assert method is not None
     rows = tiles.heights(pipeline.tiling.format.vectors, isa)[0]
@@ -114,8 +120,10 @@ def toom_cook_rule(pipeline: Pipeline, direct: BlockRule, isa: Isa) -> BlockRule
     tile = math.prod(transform.outputs for transform in method.transforms)
     size = tile * _position_bytes(pipeline, [axis.dimension for axis in axes])
     size += method.points * (pipeline.left_pitch + pipeline.products_pitch)
-    fewest = max(rows, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
-    return BlockRule(tuple(axes), tile * max(cache_bytes() // size, fewest), tile * fewest // 2)
+    room, fewest = cache_bytes(), max(rows, min(_FEWEST_ROWS, _LARGEST_BLOCK_BYTES // size))
+    if weight_bytes and (spare := tuning.cache_sizes().l2 - weight_bytes) >= room // 2:
+        room, fewest = spare // 3, min(fewest, 2 * rows)  # with room to prefetch the next block
+    return BlockRule(tuple(axes), tile * max(room // size, fewest), tile * fewest // 2)
 
 
 def cache_bytes() -> int:

@@ -37,14 +37,22 @@ class Description(NamedTuple):
 
 
 class Describer:
-    def __init__(self, config: ConvConfig, dimensions: Sequence[Dimension], target: Target) -> None:
+    def __init__(
+        self,
+        config: ConvConfig,
+        dimensions: Sequence[Dimension],
+        target: Target,
+        *,
+        gradient: bool = False,
+    ) -> None:
         self.config, self.dimensions, self.target = config, dimensions, target
         self.pipeline = pipeline = pipeline_for(config, target.isa)
         self.weights = WeightLayout(pipeline, dimensions, target)
         self._direct_rule = rule = blocking.direct_rule(pipeline, dimensions, target.isa)
         transforms = [Transform()] * (config.rank + 1)
         if method := config.layer.toom_cook:
-            rule = blocking.toom_cook_rule(pipeline, rule, target.isa)
+            weight_bytes = None if gradient else self.weights.transformed_bytes
+            rule = blocking.toom_cook_rule(pipeline, rule, target.isa, weight_bytes)
             transforms[1:] = method.transforms
         self._toom_cook_rule = rule
         tap_steps = c_strides([1, *(d.taps for d in dimensions)], self.weights.tap_step)

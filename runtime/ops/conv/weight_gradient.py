@@ -144,4 +144,4 @@ def _describer_for(
         result_last=gradient_last,
         padding_mode=spec.padding_mode,
     )
-    return Describer(config, dimensions, target)
+    return Describer(config, dimensions, target, gradient=True)

@@ -60,11 +60,10 @@ class WeightLayout:
             self._section_panels = points * (tiling.section // tiling.panel)
             self.transformed_section_bytes = self._section_panels * pipeline.right_panel_bytes
             self._float_section_bytes = self._section_panels * pipeline.transformed_panel_bytes
+        self.transformed_bytes = tiling.groups * tiling.sections * self.transformed_section_bytes
 
     def nbytes(self, *, transformed: bool = True) -> int:
-        tiling = self._pipeline.tiling
-        sections = tiling.groups * tiling.sections * transformed
-        return self.addresses(0).transformed + sections * self.transformed_section_bytes
+        return self.addresses(0).transformed + transformed * self.transformed_bytes
 
     def addresses(self, start: int) -> Addresses:
         packed = start + 2 * self._vector_bytes
