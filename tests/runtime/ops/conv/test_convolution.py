@@ -8,6 +8,7 @@ import torch
 
 import jitgen
 from jitgen.runtime.machine import tuning
+from jitgen.runtime.machine.cpu import CacheSizes
 from jitgen.runtime.machine.steps import Steps
 from tests.runtime.ops.conv import oracle
 from tests.runtime.ops.conv.oracle import assert_close, laid_out, normal, random_problem
@@ -148,6 +149,7 @@ def test_new_sizes_generate_no_code(last):
 def test_scratch_stays_small(monkeypatch, x_shape, weight_shape, options, last):
     sizes, scratch = [], Steps.scratch
     monkeypatch.setattr("jitgen.runtime.machine.threads._requested", 1)
+    monkeypatch.setattr(tuning, "cache_sizes", lambda: CacheSizes(2**15, 2**20, 2**24))
     monkeypatch.setattr(Steps, "run", lambda *_: None)
     monkeypatch.setattr(Steps, "scratch", lambda self, n: sizes.append(n) or scratch(self, n))
     x = np.empty((x_shape[0], *x_shape[2:], x_shape[1]) if last else x_shape, np.float32)
