@@ -52,11 +52,13 @@ class _Timing(NamedTuple):
             return max(0, whole - self.before - after)
         return max(0, (self.before + inputs - self.span) // self.stride + 1)
 
-    def first_input(self, output: int) -> int:
+    def first_input(self, output: int, inputs: int) -> int:
         """The earliest that this output and the later ones need. Padding counts as negative."""
         if self.transposed:
             position = output + self.before
-            return min(-((self.span - 1 - position) // self.stride), position // self.stride)
+            reaching = -((self.span - 1 - position) // self.stride)
+            # No input reaches the output padding, but the layer needs one to give it.
+            return min(reaching, position // self.stride, inputs - 1)
         return output * self.stride - self.before
 
 
@@ -104,7 +106,7 @@ class ConvStream:
             after = self._timing.held_back if self._timing.transposed else 0
             y = self._complete(_Progress(window, inputs, outputs), after, residual)
             outputs += y.shape[self._axis]
-            needed = inputs - max(0, self._timing.first_input(outputs))
+            needed = inputs - max(0, self._timing.first_input(outputs, inputs))
             self._progress = _Progress(self._last(window, needed).copy(), inputs, outputs)
             return y
 
@@ -126,7 +128,7 @@ class ConvStream:
         """The outputs that have not been given yet."""
         timing, axis, (window, inputs, done) = self._timing, self._axis, progress
         assert window is not None
-        count, first = timing.outputs(inputs, after) - done, timing.first_input(done)
+        count, first = timing.outputs(inputs, after) - done, timing.first_input(done, inputs)
         addend = None if residual is None else self._checked_residual(residual, max(0, count))
         if count <= 0:  # a run on zeros checks the other axes, and gives the result's
             shape = list(window.shape)

@@ -50,6 +50,13 @@ def test_any_chunks_give_the_whole_signals_result(transposed, fuzz):
             np.testing.assert_allclose(np.concatenate(parts, -1), expected, atol=2e-5)
 
 
+def test_flush_gives_outputs_that_no_input_reaches():
+    layer = ConvTranspose(np.ones((1, 1, 4), "f4"), [0.5], stride=4, output_padding=3)
+    step = layer.stream()
+    parts = [step(np.float32([[1, 2]])), step.flush()]
+    assert np.concatenate(parts, -1).tolist() == [[1.5] * 4 + [2.5] * 4 + [0.5] * 3]
+
+
 def test_outputs_come_at_once_and_memory_and_code_level_off():
     rng = np.random.default_rng(0)
     weight, x = rng.standard_normal((4, 4, 4, 3), "f4"), rng.standard_normal((60, 5, 4), "f4")
