@@ -107,8 +107,8 @@ def test_packed_sequences(name, options, lengths):
 
 
 @pytest.mark.parametrize(("name", "options"), LAYERS[3:5])
-def test_dropout_draws_the_masks_that_pytorch_draws(name, options, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+@torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+def test_dropout_draws_the_masks_that_pytorch_draws(name, options):
     layer, exact = pair(name, INPUTS, UNITS, dropout=0.5, **options)
     x = torch.randn(3, 4, INPUTS)
     assert_same_passes(layer, exact, x, random_states(exact, x))
