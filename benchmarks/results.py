@@ -14,6 +14,7 @@ from typing import Any, Literal
 FORMAT = 1
 TITLES = {
     "kernels": "Kernels",
+    "jit": "NumPy functions",
     "reduce": "Reductions",
     "rnn": "RNN inference",
     "train": "RNN training",

@@ -29,13 +29,13 @@ def print_report(report: Report) -> None:
         print(report_text(report))
         return
     for group, rows in report.groups().items():
-        _print_styled(table := _table(report, group, rows))
+        _print_styled(table := table_of(report, group, rows))
         print(*table.summaries, "", sep="\n")
     print(*_footnotes(report), sep="\n")
 
 
 def report_text(report: Report) -> str:
-    tables = [_table(report, group, rows) for group, rows in report.groups().items()]
+    tables = [table_of(report, group, rows) for group, rows in report.groups().items()]
     lines = [line for table in tables for line in (_plain(table), *table.summaries, "")]
     return "\n".join([*lines, *_footnotes(report)])
 
@@ -45,7 +45,7 @@ def microseconds(seconds: float) -> str:
     return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _table(report: Report, group: str, rows: list[Row]) -> Table:
+def table_of(report: Report, group: str, rows: list[Row]) -> Table:
     """A line for each case and ISA level, and a column for each library that has a time."""
     peers = report.labels("peer")
     levels = [contender for contender in report.contenders if contender.role == "jitgen"]

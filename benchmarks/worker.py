@@ -23,7 +23,7 @@ class Bench:
         self._context = contextlib.ExitStack()
 
     def start(self, library: str, threads: int, isa: str | None) -> str:
-        self._threads = threads
+        self._library, self._threads = library, threads
         self._adapter = load_adapter(library)
         if isa is not None:
             self._context.enter_context(jitgen.use_isa(isa))
@@ -43,6 +43,8 @@ class Bench:
         if len(finalists) > 1:
             finalists.sort(key=lambda finalist: time_round(finalist[0].call, seconds / 2))
         self._job, timing = finalists[0]
+        if self._library == "jitgen":
+            self._job.call()  # its second call traces the launch, once
         return timing
 
     def time(self, seconds: float) -> float:
