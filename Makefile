@@ -6,7 +6,7 @@ LINKS := build/links
 LAYERS := kernels runtime interop benchmarks
 WINDOWS_TESTS := tests/asm tests/simd tests/expr tests/runtime tests/interop/onnx/test_session.py
 
-.PHONY: demo test test-windows fuzz lint types clean
+.PHONY: demo test test-windows fuzz measure lint types clean
 
 demo: $(VENV)/installed
 	$(BIN)/jitgen demo
@@ -19,6 +19,11 @@ test-windows: $(VENV)/installed
 
 fuzz: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 --fuzz $(ARGS)
+
+measure: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --editable '.[measure]'
+	$(BIN)/python -m tools.speed.measure $(ARGS)
+	$(BIN)/python -m tools.speed.figures
 
 lint: types
 	$(BIN)/ruff check .

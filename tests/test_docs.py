@@ -15,6 +15,7 @@ import pytest
 import jitgen
 from jitgen import __main__ as command
 from tests.processes import ROOT
+from tools.speed import figures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ENVIRONMENT = {
@@ -94,10 +95,24 @@ def test_a_newcomer_can_time_a_formula_and_read_its_loops(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: page.name)
+def test_the_figures_are_the_saved_runs(page):
+    text = page.read_text(encoding="utf-8")
+    emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end -->)", "", text)
+    assert emptied != text == figures.filled(emptied)
 
 
 @pytest.mark.parametrize("name", jitgen.__all__)
