@@ -41,7 +41,7 @@ def with_best_path(
     planar_products = taps * depth * columns * slowdown * wide / lanes
     side = (_TYPICAL_BLOCK_BYTES / (4 * (taps * columns + depth))) ** (1 / len(dimensions))
     # A block stages, or spreads, the pixels that it shares with its neighbours again.
-    repeats = math.prod(min(1 + d.reach / side, d.taps) for d in dimensions)
+    repeats: float = math.prod(min(1 + d.reach / side, d.taps) for d in dimensions)
     staging = inputs * depth / 2 * repeats
     regrouping = (groups > 1) * (inputs + phases) * _GROUP_PIXEL_COST
     transposing = 0 if last else staging + regrouping
