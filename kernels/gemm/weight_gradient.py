@@ -120,9 +120,9 @@ class Accumulation(NamedTuple):
                     asm.comment(f"weight gradients, {height} x {width}")
                     out = sums.after(column).skip(level)
                     self._fetch_deltas(asm, upcoming)
-                    self._fetch_sums(asm, out, height, width)
-                    part = left.skip(column)
-                    self._add_to(asm, out, self._product(asm, part, height, right, width), width)
+                    fetch_sums = self._sums_fetcher(asm, out, height, width)
+                    terms = self._product(asm, left.skip(column), height, right, width, fetch_sums)
+                    self._add_to(asm, out, terms, width)
 
     def _staged(self, v: Vectors, deltas: Rows, stage: Rows, biases: list[Vec]) -> Rows:
         """A strip of the deltas as the tiles read it. Each row is added to `biases`."""
@@ -146,7 +146,13 @@ class Accumulation(NamedTuple):
         return stage if is_copied else deltas
 
     def _product(
-        self, asm: Assembler, left: Rows, height: int, right: Rows, width: int
+        self,
+        asm: Assembler,
+        left: Rows,
+        height: int,
+        right: Rows,
+        width: int,
+        each_trip: Callable[[Int], None] | None,
     ) -> list[list[Vec]]:
         """One tile, in float32. Scaled sides have their steps in their first row."""
         format, group = self.format, self.format.group
@@ -157,6 +163,7 @@ class Accumulation(NamedTuple):
             Operand(right.row(first).address, across, right.stride),
             (self.rows + (group - 1)) // group,
             unroll=_UNROLL // group,
+            each_trip=each_trip,
         )
         if not format.is_scaled:
             return tile.sums
@@ -180,10 +187,21 @@ class Accumulation(NamedTuple):
         for part, place, term in places:
             part.store(place, term)
 
-    def _fetch_sums(self, asm: Assembler, sums: Rows, height: int, width: int) -> None:
-        if 4 * self.depth * self.columns > _CACHED_SUMS_BYTES:
-            for row, offset in product(range(height), _line_ends(4 * width)):
-                asm.PREFETCHT0(sums.address.at(row * sums.stride + offset))
+    def _sums_fetcher(
+        self, asm: Assembler, sums: Rows, height: int, width: int
+    ) -> Callable[[Int], None] | None:
+        """Fetches a row in each trip, round and round, as the operands keep evicting them."""
+        if 4 * self.depth * self.columns <= _CACHED_SUMS_BYTES:
+            return None
+        row, last = sums.address.copy(), sums.row(height - 1).address
+
+        def fetch_row(_: Int) -> None:
+            for offset in _line_ends(4 * width):
+                asm.PREFETCHT0(row.at(offset))
+            row.set(row + sums.stride)
+            row.set_if(row > last, sums.address)
+
+        return fetch_row
 
     def _fetch_deltas(self, asm: Assembler, upcoming: Rows) -> None:
         """A tile's share of the next strip's rows. It advances `upcoming`."""
