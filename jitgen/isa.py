@@ -3,6 +3,8 @@
 from functools import cache
 from typing import Final
 
+CACHE_LINE = 64  # bytes, on every x86-64 CPU
+
 
 class Isa:
     """A feature set. Levels are not a chain: `avx512` does not imply `avx2_vnni`."""

@@ -5,11 +5,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from jitgen.dtypes import F32, S16, DType
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.conv.fusion import Fusion
 from jitgen.kernels.conv.transforms import Transform
 from jitgen.kernels.gemm.formats import Format, format_for
-from jitgen.kernels.gemm.tile import CACHE_LINE
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.blocks import Piece
 from jitgen.kernels.conv.config import Path
@@ -13,7 +14,7 @@ from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, walk, write_list
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
 from jitgen.kernels.conv.trans import unrolled
-from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.kernels.gemm.tile import Tile
 from jitgen.simd.vectors import Vec, Vectors
 
 _SHORT_PLANAR_TILE = 4  # vectors; fewer would wait for their latency as long

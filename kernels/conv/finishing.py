@@ -5,10 +5,10 @@ from functools import partial
 
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv.cursors import Cursor, merge_rows, walk
 from jitgen.kernels.conv.fusion import Fusion, channel_gaps
 from jitgen.kernels.conv.items import Item
-from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vectors

@@ -12,13 +12,12 @@ from jitgen.asm.assembler import Arguments, Assembler, Kernel
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, U8
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Path, Tiling
 from jitgen.kernels.conv.toom_cook import any_bits
 from jitgen.kernels.gemm.matrix import Rows
 from jitgen.kernels.gemm.scaling import RIGHT_NORM, scale_columns
-from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors

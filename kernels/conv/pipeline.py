@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jitgen.dtypes import BF16, F32, S16, DType
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.conv.config import (
     ALIASING_PITCH,
     POINTWISE_ROWS,
@@ -17,7 +17,6 @@ from jitgen.kernels.conv.config import (
     unaliased,
 )
 from jitgen.kernels.gemm.matrix import Matrix, row_stride
-from jitgen.kernels.gemm.tile import CACHE_LINE
 
 _DEEPEST_POINTWISE = 256  # a deeper strip leaves L1, and transposing costs little beside it
 _SCALED_RUN_ALIGNMENT = 32  # bytes of the widest store of int16

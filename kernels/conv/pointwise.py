@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import POINTWISE_ROWS
 from jitgen.kernels.conv.cursors import Cursor, merge_rows, walk
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.kernels.gemm.tile import Tile
 from jitgen.simd.vectors import Vectors
 
 _FEWEST_TILES = 2  # in a run of pixels, whose masked end makes a slow tile

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Source
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv.cursors import Cursor, append, merge_rows, walk
-from jitgen.kernels.gemm.tile import CACHE_LINE
 
 CHUNK_BYTES = 4 * CACHE_LINE
 MOST_CHUNKS = 4  # at a time

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.cursors import Cursor, write_list
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.staging import Stager, channel_groups, staged_runs
-from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.kernels.gemm.tile import Tile
 from jitgen.simd.loops import spans
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors

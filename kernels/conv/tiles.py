@@ -6,11 +6,11 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.conv.config import Tiling
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
 from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
-from jitgen.kernels.gemm.tile import CACHE_LINE, Tile
+from jitgen.kernels.gemm.tile import Tile
 from jitgen.simd.vectors import Vectors
 
 MAX_TILE_ROWS = 8  # each takes an address register

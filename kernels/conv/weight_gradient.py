@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.conv import staging, tiles
 from jitgen.kernels.conv.arguments import ConvArguments
 from jitgen.kernels.conv.blocks import Record, arguments_bytes
@@ -24,7 +24,7 @@ from jitgen.kernels.conv.pipeline import pipeline_for
 from jitgen.kernels.conv.prefetching import Prefetcher
 from jitgen.kernels.conv.tile_transforms import TileTransforms
 from jitgen.kernels.conv.toom_cook import chunks_per_tile
-from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, row_tiles
+from jitgen.kernels.gemm.tile import Operand, Tile, row_tiles
 
 _TALLEST_TILE = 12
 _DEPTHWISE_VECTORS = 8

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, DType
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.gemm.formats import Format
-from jitgen.kernels.gemm.tile import CACHE_LINE, CHAINS, Operand, Tile, panel_tiles
+from jitgen.kernels.gemm.tile import CHAINS, Operand, Tile, panel_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors

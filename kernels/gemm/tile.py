@@ -20,7 +20,6 @@ from jitgen.dtypes import BF16, F32, S32
 from jitgen.kernels.gemm.formats import Format
 from jitgen.simd.vectors import Vec, Vectors
 
-CACHE_LINE = 64
 CHAINS = 8  # independent sums that keep the FMA units busy
 
 

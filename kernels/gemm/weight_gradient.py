@@ -16,11 +16,11 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, DType
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import Format
 from jitgen.kernels.gemm.matrix import Rows, round_up
-from jitgen.kernels.gemm.tile import CACHE_LINE, Operand, Tile, panel_tiles
+from jitgen.kernels.gemm.tile import Operand, Tile, panel_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors

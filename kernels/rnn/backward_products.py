@@ -7,11 +7,10 @@ from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32
-from jitgen.isa import Isa
+from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.gemm import scaling, weight_gradient
 from jitgen.kernels.gemm.formats import format_for
 from jitgen.kernels.gemm.matrix import Rows, round_up, row_stride
-from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.kernels.gemm.weight_gradient import Accumulation, PackedOperands
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.config import CellConfig, Product

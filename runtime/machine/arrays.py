@@ -10,12 +10,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from jitgen import _setup_lock
 from jitgen.dtypes import BF16, DType
+from jitgen.isa import CACHE_LINE
 from jitgen.runtime.machine.native import ffi
 
 Array = NDArray[Any]
 
 _BYTE = np.dtype(np.uint8)
-_CACHE_LINE = 64
 _KEPT_SCRATCH_BYTES = 2**26  # by each thread
 _KEPT_BUFFERS = 6
 _SMALL_SCRATCH_BYTES = 2**20
@@ -74,13 +74,13 @@ address = _fastest_address()
 def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     """An uninitialised array that starts on a cache line."""
     if dtype is _BYTE and isinstance(shape, int):  # a third of the time, for calls that count it
-        memory = np.empty(shape + _CACHE_LINE, _BYTE)
-        start = -address(memory) % _CACHE_LINE
+        memory = np.empty(shape + CACHE_LINE, _BYTE)
+        start = -address(memory) % CACHE_LINE
         return memory[start : start + shape]
     dtype = np.dtype(dtype)
     count = math.prod(shape) if isinstance(shape, tuple) else shape
-    memory = np.empty(count * dtype.itemsize + _CACHE_LINE, _BYTE)
-    return np.ndarray(shape, dtype, memory, -address(memory) % _CACHE_LINE)
+    memory = np.empty(count * dtype.itemsize + CACHE_LINE, _BYTE)
+    return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 
 
 class _Spare(threading.local):

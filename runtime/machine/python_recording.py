@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.system.launcher import Operation
-from jitgen.runtime.machine import arrays, threads, tuning
+from jitgen.runtime.machine import arrays, threads
 from jitgen.runtime.machine.commands import (
     Place,
     Script,
@@ -67,8 +68,8 @@ class PythonRecording(Recording):
 
     def scratch(self, nbytes: int) -> int:
         if nbytes <= _FRESH_SCRATCH_BYTES:
-            start = self.empty((nbytes + tuning.CACHE_LINE,), _BYTE).address
-            return (start + tuning.CACHE_LINE - 1) & -tuning.CACHE_LINE
+            start = self.empty((nbytes + CACHE_LINE,), _BYTE).address
+            return (start + CACHE_LINE - 1) & -CACHE_LINE
         buffer = self.before(arrays.take_scratch, nbytes)
         self._scratch.append(buffer.value)
         self._note(self._after, Held(None), Builder.call, arrays.return_scratch, (buffer,))

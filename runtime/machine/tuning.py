@@ -7,7 +7,6 @@ Reading a cached byte costs about one too.
 from jitgen.runtime.machine.cpu import cache_sizes as cache_sizes
 from jitgen.runtime.machine.symbols import larger, smaller
 
-CACHE_LINE = 64
 UNCACHED_BYTES = 2**23  # an array this large is taken to come from main memory
 
 THREAD_COST = 200_000  # less is done before another thread has started

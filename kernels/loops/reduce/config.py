@@ -11,6 +11,7 @@ ARENA_BYTES = 2**15  # of stack, for a tile's partial results
 TILE_BYTES = 2**12  # the most that a tile's outputs may take, in any type they pass through
 ROW_GROUP = 4
 LONGEST_PACKED = 8
+PREFETCH_BYTES = 2**12  # how far ahead a row is fetched
 
 # The arrays that move along the kept axes. The inputs of the post-ops follow them.
 SOURCE, TARGET, FIRST_OPERAND = 0, 1, 2
@@ -46,7 +47,7 @@ class Layout(NamedTuple):
     group: int = ROW_GROUP
     strided: bool = False  # whether the lanes' elements lie apart
     long: bool = True  # whether an output may have more than one block
-    prefetch: bool = False  # columns: the next rows, in a source too large to be cached
+    prefetch: bool = False  # for a source too large to be cached: further on, or the next rows
 
 
 class ReduceConfig(NamedTuple):

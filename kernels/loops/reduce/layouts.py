@@ -11,8 +11,15 @@ from typing import NamedTuple
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.expr.graph import constant
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.loops.reduce import states
-from jitgen.kernels.loops.reduce.config import SOURCE, TILE_BYTES, ReduceConfig, most_lanes
+from jitgen.kernels.loops.reduce.config import (
+    PREFETCH_BYTES,
+    SOURCE,
+    TILE_BYTES,
+    ReduceConfig,
+    most_lanes,
+)
 from jitgen.kernels.loops.reduce.reader import Reader
 from jitgen.kernels.loops.reduce.states import State
 from jitgen.kernels.loops.reduce.walk import Block, Cascade, Tile, Walk
@@ -123,6 +130,9 @@ class Rows(Accumulator):
             with asm.repeat(trips, f"by_{vectors}_vectors"):
                 offsets = [_ahead(offset, step, index) for index in range(vectors)]
                 for total, row in zip(totals, rows):
+                    if self.config.layout.prefetch and isinstance(step, int):
+                        for line in range(0, vectors * step, CACHE_LINE):
+                            asm.PREFETCHT0((row.at(offset) + (PREFETCH_BYTES + line)).sized(1))
                     terms = reader.read_all([row.at(start) + ahead for start, ahead in offsets])
                     self._add(total, terms)
                 offset += step * vectors

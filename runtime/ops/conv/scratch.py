@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv import prefetching, staging
 from jitgen.kernels.conv.config import Path, round_up
 from jitgen.kernels.conv.cursors import ENTRY_BYTES
@@ -12,7 +13,6 @@ from jitgen.kernels.conv.finishing import STRIP_PIXELS
 from jitgen.kernels.conv.pipeline import Pipeline
 from jitgen.kernels.conv.tiles import MAX_TILE_ROWS
 from jitgen.runtime.machine.symbols import larger
-from jitgen.runtime.machine.tuning import CACHE_LINE
 
 _OVERRUN = 16  # pixels that a transposed square may reach past a row's end
 

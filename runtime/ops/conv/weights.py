@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jitgen.dtypes import S32
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.conv import packing
 from jitgen.kernels.conv.config import ConvConfig, Path, round_up
 from jitgen.kernels.conv.pipeline import Pipeline
 from jitgen.kernels.conv.transforms import Transform
-from jitgen.kernels.gemm.tile import CACHE_LINE
 from jitgen.runtime.machine import arrays, cache
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
 from jitgen.runtime.machine.dispatch import Target

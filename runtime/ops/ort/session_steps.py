@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from jitgen.asm.arguments import FIELD_BYTES
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.system.launcher import LauncherConfig, Operation
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.commands import Place, Script
 from jitgen.runtime.machine.recording import Recording
 from jitgen.runtime.machine.steps import Held, Steps, View, c_strides
 from jitgen.runtime.machine.symbols import example
-from jitgen.runtime.machine.tuning import CACHE_LINE
 from jitgen.runtime.ops.axes import Shape
 from jitgen.runtime.ops.ort.c_api import OrtApi
 

@@ -8,6 +8,7 @@ from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.isa import Isa
 from jitgen.kernels.loops.reduce.config import (
     LONGEST_PACKED,
+    PREFETCH_BYTES,
     ROW_GROUP,
     Layout,
     ReduceConfig,
@@ -20,8 +21,7 @@ from jitgen.runtime.ops.axes import Axis
 from jitgen.runtime.ops.reduce.geometry import Problem
 
 _LONG_AXIS = 32
-_SHORT_ROW_BYTES, _LONG_ROW_BYTES = 2**9, 2**13
-_FEWEST_GROUPS = 4  # of long rows, so that threads have some to share
+_SHORT_ROW_BYTES = 2**9
 _TILE_ELEMENTS = 2**14  # so that threads have tiles to share
 # Steps of a running total before it joins the cascade. These keep the error near pairwise.
 _ROW_STEPS, _COLUMN_STEPS = 16, 8
@@ -84,10 +84,8 @@ def _choose_layout(
     def laid_along(axis: Axis) -> Layout:
         strided = axis.length > 1 and (axis.stride != element or element != elements.dtype.size)
         most = most_lanes(isa, reducer, elements, strided=strided)
-        if uncached:  # loads of 64 bytes were a quarter slower from main memory
-            most = min(most, 32 // elements.dtype.size)
         lanes = 1 << smaller(most, axis.length).bit_length() - 1
-        return Layout(lanes=lanes, group=1, strided=strided)
+        return Layout(lanes=lanes, group=1, strided=strided, prefetch=uncached and not strided)
 
     outputs, run = kept[0], reduced[0]
     if (
@@ -111,24 +109,16 @@ def _choose_layout(
 
     layout = laid_along(lanes_axis)
     if any(lanes_axis is axis for axis in kept):
-        prefetch = uncached and not layout.strided
-        return (
-            lanes_axis,
-            _nearest_long(reduced),
-            layout._replace(kind="columns", prefetch=prefetch),
-        )
+        return lanes_axis, _nearest_long(reduced), layout._replace(kind="columns")
     outputs = _nearest_long(kept)
-    # Short rows share the cost of a fold. Long ones are streams that the CPU prefetches side by
-    # side, and those between arrive faster one after the other.
-    row_bytes = lanes_axis.length * reducer.lanes.size
-    if row_bytes < _SHORT_ROW_BYTES:
-        is_grouped = outputs.length > 2
-    else:
-        is_long = row_bytes >= _LONG_ROW_BYTES and not layout.strided
-        is_grouped = is_long and outputs.length >= _FEWEST_GROUPS * ROW_GROUP
-    if is_grouped and not reducer.costly:
+    is_short = lanes_axis.length * reducer.lanes.size < _SHORT_ROW_BYTES
+    if is_short and outputs.length > 2 and not reducer.costly:  # such rows share the cost of a fold
         widest = layout.lanes if lanes_axis.length >= 4 * layout.lanes else 2 * fewest
         layout = layout._replace(group=ROW_GROUP, lanes=min(layout.lanes, widest))
+    if layout.prefetch:  # past its end, a row fetches what follows it, which may never be read
+        row_bytes = lanes_axis.length * element
+        is_stream = outputs.stride == row_bytes or row_bytes >= 4 * PREFETCH_BYTES
+        layout = layout._replace(prefetch=bool(is_stream and not is_short))
     return outputs, lanes_axis, layout
 
 

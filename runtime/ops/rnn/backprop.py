@@ -12,6 +12,7 @@ import numpy as np
 
 from jitgen import _setup_lock
 from jitgen.dtypes import F32
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.gemm import weight_gradient
 from jitgen.kernels.gemm.matrix import round_up
 from jitgen.kernels.rnn import backward, backward_products
@@ -103,7 +104,7 @@ def plan(
     has_gaps = not order.slots or spec.cell.graph.skips_products
     # If a step freed several large arrays, malloc would give their pages back to the system.
     shapes = spec.parameter_shapes()
-    sizes = (round_up(math.prod(shape) * F32.size, tuning.CACHE_LINE) for shape in shapes.values())
+    sizes = (round_up(math.prod(shape) * F32.size, CACHE_LINE) for shape in shapes.values())
     *offsets, nbytes = accumulate(sizes, initial=0)
     block = gradient((nbytes // F32.size,), zeros=has_gaps)
     params = {
@@ -194,7 +195,7 @@ class _LayerRun:
         self._partials = min(len(self._groups), MOST_PARTIALS)
         self._lengths = [p.columns * width for p in self._cell.products for width in (p.depth, 1)]
         *self._offsets, self._partial_bytes = accumulate(
-            (round_up(length * F32.size, tuning.CACHE_LINE) for length in self._lengths), initial=0
+            (round_up(length * F32.size, CACHE_LINE) for length in self._lengths), initial=0
         )
         self._sums_bytes = (self._partials - 1) * self._partial_bytes
         self._group_bytes = sizes.nbytes(max(map(len, self._groups)), self._chunk_slots)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jitgen.dtypes import F32, DType
+from jitgen.isa import CACHE_LINE
 from jitgen.kernels.rnn import forward, forward_products
 from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
 from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
@@ -266,4 +267,4 @@ def _scheduled(
 
 
 def _aligned(count: int, size: int) -> int:
-    return (count * size + tuning.CACHE_LINE - 1) & -tuning.CACHE_LINE
+    return (count * size + CACHE_LINE - 1) & -CACHE_LINE

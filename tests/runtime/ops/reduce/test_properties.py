@@ -66,8 +66,9 @@ def test_reductions_of_several_passes(isa, guard, rng, cut):
         assert len(kernels) > 1
 
 
-def test_a_source_large_enough_to_prefetch(guard, rng):
-    assert_reduces("sum", guard(oracle.values(rng, (2_100, 1_001), np.dtype("f4"))), 0)
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_source_large_enough_to_prefetch(guard, rng, axis):
+    assert_reduces("sum", guard(oracle.values(rng, (2_100, 1_001), np.dtype("f4"))), axis)
 
 
 def test_new_shapes_share_few_kernels(rng):
