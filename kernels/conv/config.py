@@ -135,6 +135,13 @@ class Tiling(NamedTuple):
         return 4 * round_up(self.section, self.format.lanes)
 
 
+class Window(NamedTuple):
+    """The taps of the last axis, where they are adjacent."""
+
+    taps: int
+    stride: int
+
+
 class ConvConfig(NamedTuple):
     layer: Layer
     rank: int = 2
@@ -148,6 +155,7 @@ class ConvConfig(NamedTuple):
     pre_ops: Fusion = Fusion()
     post_ops: Fusion = Fusion()
     pointwise: bool = False  # whether each output pixel reads only the input at its own place
+    window: Window | None = None  # that a depthwise layer's tiles slide
 
 
 def format_of(layer: Layer, isa: Isa) -> Format:

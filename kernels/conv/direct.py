@@ -7,9 +7,9 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32
 from jitgen.isa import CACHE_LINE
-from jitgen.kernels.conv import tiles
+from jitgen.kernels.conv import sliding, tiles
 from jitgen.kernels.conv.blocks import Piece
-from jitgen.kernels.conv.config import Path
+from jitgen.kernels.conv.config import Path, Window
 from jitgen.kernels.conv.cursors import ENTRY_BYTES, Cursor, walk, write_list
 from jitgen.kernels.conv.items import Item
 from jitgen.kernels.conv.prefetching import NextPanel, Prefetcher
@@ -28,9 +28,9 @@ class _Taps(NamedTuple):
     start: Int
     end: Int
 
-    def each(self, weights: Int) -> Iterator[tuple[Int, Int]]:
+    def each(self, weights: Int, every: int = 1) -> Iterator[tuple[Int, Int]]:
         """Generate a `for` body for each tap: (the offset of its input, its weights)."""
-        for entry in self.asm.range(self.start, self.end, ENTRY_BYTES, "taps"):
+        for entry in self.asm.range(self.start, self.end, every * ENTRY_BYTES, "taps"):
             yield self.asm.integer(entry.at(0)), weights + entry.at(8)
 
 
@@ -106,18 +106,44 @@ class Direct:
 
     def _across_groups(self, piece: Piece, taps: _Taps) -> None:
         """Depthwise: the same tile, with both operands read as vectors."""
-        asm, format, listed = self.asm, self.format, self._list_pixels(piece)
+        asm, window, listed = self.asm, self.pipeline.config.window, self._list_pixels(piece)
+        if window is None:
+            self._lanewise(listed, taps)
+            return
+        with asm.when(sliding.misfit(asm, window, piece) == 0):
+            self._slide(window, piece, listed, taps)
+        with asm.otherwise():
+            self._lanewise(listed, taps)
+
+    def _lanewise(self, listed: tuple[Int, Int], taps: _Taps) -> None:
         for columns in self.item.widths():
-            whole = columns - columns % format.columns
-            for pixels, rows in tiles.pixel_tiles(asm, *listed, format.vectors):
-                for start, stop in (0, whole), (whole, columns):
-                    counts = tiles.lane_counts(min(stop - start, format.columns), format.lanes)
-                    offsets = asm.range(4 * start, 4 * stop, 4 * format.columns, "channels")
-                    for offset in offsets if counts else ():
-                        tile = self._tile(len(rows), counts, offset)
-                        for staged, weights in taps.each(self.weights + offset):
-                            self._add_lanewise(tile, counts, rows, staged + offset, weights)
-                        self._store(tile, pixels, counts, offset)
+            for pixels, rows in tiles.pixel_tiles(self.asm, *listed, self.format.vectors):
+                for offset, counts in self._channel_runs(columns):
+                    tile = self._tile(len(rows), counts, offset)
+                    for staged, weights in taps.each(self.weights + offset):
+                        self._add_lanewise(tile, counts, rows, staged + offset, weights)
+                    self._store(tile, pixels, counts, offset)
+
+    def _slide(self, window: Window, piece: Piece, listed: tuple[Int, Int], taps: _Taps) -> None:
+        asm, tap_bytes = self.asm, self.tiling.tap_bytes
+        pitch = asm.integer(piece.tap_staged.steps[-1])
+        for columns in self.item.widths():
+            for pixels, width in sliding.row_tiles(asm, *listed, piece.pixels[-1]):
+                for offset, counts in self._channel_runs(columns):
+                    tile, first = self._tile(width, counts, offset), offset + pixels.at()
+                    for staged, weights in taps.each(self.weights + offset, every=window.taps):
+                        staged += first
+                        sliding.add_row(tile, window, counts, staged, pitch, weights, tap_bytes)
+                    self._store(tile, pixels, counts, offset)
+
+    def _channel_runs(self, columns: int) -> Iterator[tuple[Int, list[int]]]:
+        """Generate a `for` body for each width of tile: (its offset, each vector's lanes)."""
+        format = self.format
+        whole = columns - columns % format.columns
+        for start, stop in (0, whole), (whole, columns):
+            if counts := tiles.lane_counts(min(stop - start, format.columns), format.lanes):
+                for offset in self.asm.range(4 * start, 4 * stop, 4 * format.columns, "channels"):
+                    yield offset, counts
 
     def _add_lanewise(
         self, tile: Tile, counts: Sequence[int], rows: Sequence[Int], offset: Int, weights: Int

@@ -19,7 +19,7 @@ from jitgen.runtime.ops.checks import real_array, writable
 from jitgen.runtime.ops.conv import checks
 from jitgen.runtime.ops.conv.algorithms import with_best_algorithm
 from jitgen.runtime.ops.conv.geometry import Dimension
-from jitgen.runtime.ops.conv.paths import with_best_path
+from jitgen.runtime.ops.conv.paths import sliding_window, with_best_path
 from jitgen.runtime.ops.conv.planning import ConvPlanner
 from jitgen.runtime.ops.conv.specs import ConvSpec
 from jitgen.runtime.ops.post_ops import PostOp, operands_of
@@ -129,6 +129,7 @@ def planner_for(
         Fusion(spec.pre_ops, varies_before),
         Fusion(spec.post_ops, varies_after),
         pointwise=all(d._replace(dilation=1) == Dimension() for d in dimensions),
+        window=sliding_window(layer, dimensions[-1]),
     )
     return ConvPlanner(config, dimensions, target)
 

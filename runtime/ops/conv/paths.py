@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from jitgen.isa import Isa
-from jitgen.kernels.conv.config import PLANAR_ROWS, Layer, Path, format_of
+from jitgen.kernels.conv.config import PLANAR_ROWS, Layer, Path, Window, format_of
 from jitgen.runtime.ops.conv.geometry import Dimension
 
 _FEWEST_DEPTHWISE = 4
+_LONGEST_WINDOW = 32  # its taps are unrolled
 # A planar tile of one, two, or more channels waits this much for its unaligned loads.
 _PLANAR_SLOWDOWN = (3.7, 2.2, 1.6)
 _SPREAD_SLOWDOWN, _SPREAD_STORE_COST = 1.2, 6  # its products go through the L2 cache
@@ -64,3 +65,9 @@ def with_best_path(
             spread = planar._replace(taps=taps, spreads_planes=True)
             costs[spread] = inputs * (products + last * depth * _IN_L1_TRANSPOSING) + scattering
     return min(costs, key=costs.__getitem__)
+
+
+def sliding_window(layer: Layer, last: Dimension) -> Window | None:
+    """For a depthwise layer in which neighbouring outputs share inputs."""
+    overlaps = last.phases == last.dilation == 1 and last.stride < last.taps <= _LONGEST_WINDOW
+    return Window(last.taps, last.stride) if overlaps and layer.path is Path.DEPTHWISE else None

@@ -47,6 +47,19 @@ def test_padding_in_blocks_of_any_size(guard, block_bytes, path, mode, fuzz):
             check_random_problem(rng, oracle.CHANNELS[path][-1], rank, last, mode, guard)
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (31, 1)])
+def test_depthwise_rows_of_any_width_have_the_same_bits(isa, guard, taps, stride):
+    rng, channels = np.random.default_rng(0), 21
+    x, weight = normal(rng, 1, channels, 3, taps + 13 * stride), normal(rng, channels, 1, 2, taps)
+    options = {"stride": (1, stride), "groups": channels}
+    layer = jitgen.Conv(weight, **options, channels_last=True)
+    whole = layer(guard(laid_out(x, True)))
+    assert_close(whole, laid_out(oracle.forward(x, weight, **options), True))
+    for width in 1, 2, 3, 4, 7, 10:  # too narrow to slide along, and with each kind of last tile
+        part = layer(guard(laid_out(x[..., : taps + (width - 1) * stride], True)))
+        np.testing.assert_array_equal(part, whole[:, :, :width])
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("padding", ["same", "valid"])
 def test_padding_by_name(padding):
