@@ -13,7 +13,7 @@ MultiplyAdd = Callable[[Sequence[Vec], Vec, Sequence[Vec]], None]
 # What int16 saves on so many columns pays for scaling a row, on so much depth for scaling its sums,
 # and on so many multiply-adds for finding its step.
 _SCALING_COLUMNS, _SCALING_DEPTH, _STEP_MACS = 16, 12, 1500
-_UNCACHED_WEIGHT_BYTES = 2**20
+_UNCACHED_WEIGHT_BYTES = 2**19  # a layer has two such matrices, and these CPUs 1 MB of L2
 
 
 def _add_floats(sums: Sequence[Vec], factor: Vec, weights: Sequence[Vec]) -> None:
