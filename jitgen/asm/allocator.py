@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from operator import attrgetter
 
 from jitgen.asm.abi import Abi, Frame
@@ -25,6 +26,7 @@ from jitgen.isa import Isa
 
 _ONLY_READ = frozenset({"CMP", "TEST", "DIV", TOUCH})
 _WRITE_ALL = ("XCHG", "XADD")
+_shared_register = cache(Register)  # there are few physical ones
 
 
 def allocate(
@@ -83,12 +85,20 @@ def allocate(
 
 def _scan(intervals: list[Interval], pool: tuple[int, ...]) -> dict[Interval, None]:
     """Assign registers in order of time. Return the intervals that did not fit."""
-    pinned = [interval for interval in intervals if interval.pinned is not None]
+    in_order = sorted(intervals, key=attrgetter("start"))
+    pinned = [interval for interval in reversed(in_order) if interval.pinned is not None]
     holders: dict[int, Interval] = {}
     evicted: dict[Interval, None] = {}
-    for interval in sorted(intervals, key=attrgetter("start")):
+    for interval in in_order:
         start, end = interval.start, interval.end
-        taken = [other.pinned for other in pinned if other.start <= end and start <= other.end]
+        while pinned and pinned[-1].end < start:
+            pinned.pop()
+        taken = []
+        for other in reversed(pinned):
+            if other.start > end:
+                break
+            if start <= other.end:
+                taken.append(other.pinned)
         if interval.pinned is not None:
             if taken.count(interval.pinned) > 1:
                 raise ValueError("two values that are live at once are pinned to one register")
@@ -171,4 +181,4 @@ def _physical(operand: Operand, numbers: Mapping[int, int]) -> Operand:
 
 def _register(register: Register, numbers: Mapping[int, int]) -> Register:
     bank, number, size = register
-    return Register(bank, numbers.get(number, number), size)
+    return _shared_register(bank, numbers.get(number, number), size)

@@ -1,8 +1,10 @@
 """Kernels kept on disk, so that a later process need not generate them or import an encoder."""
 
+import gc
 import struct
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import lru_cache, partial
 from types import FunctionType, NoneType
@@ -36,7 +38,8 @@ def fetch(generate: Generator[Config], config: Config, isa: Isa) -> tuple[Kernel
         statements = partial(_regenerate, generate, config, isa, active_abi.get(), code)
         program = Program(name.decode(), isa.name, encoder_name(), code, statements)
         return Kernel(program, struct.Struct(layout)), False
-    program, arguments = kernel = generate(config, isa)
+    with _collector_paused():
+        program, arguments = kernel = generate(config, isa)
     if key and fingerprint.is_current():
         fields = program.name.encode(), arguments.format.encode(), program.code
         cache_folder.write(key, b"\0".join(fields))
@@ -47,6 +50,18 @@ def system_function(generate: Generator[Any], config: object = None) -> Function
     """One of the runtime's own kernels. It runs natively on any CPU, and its caller keeps it."""
     with _setup_lock, use_abi(HOST_ABI):
         return Function(fetch(generate, config, SSE41)[0])
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A kernel's many small objects set off full collections, which doubled a model's first run."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @lru_cache(maxsize=1)

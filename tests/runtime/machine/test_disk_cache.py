@@ -1,6 +1,7 @@
 """The disk cache: what is found again, what never is, and what a bad folder costs."""
 
 import errno
+import gc
 import os
 import shutil
 import stat
@@ -138,6 +139,18 @@ def test_what_a_user_wrote_has_no_key():
     for config in body, (1, (body,)), is_generated, object(), opaque + 1:
         assert disk_cache._key(cpuid.generate, config, SSE41) is None
     assert disk_cache._key(is_generated, 1, SSE41) is None
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_the_collector_pauses_while_a_kernel_is_generated_even_if_that_fails(switch, request):
+    def generate(config, isa):
+        raise ValueError(f"collecting: {gc.isenabled()}")
+
+    request.addfinalizer(gc.enable)
+    switch()
+    with pytest.raises(ValueError, match="collecting: False"):
+        disk_cache.fetch(generate, None, SSE41)
+    assert gc.isenabled() == (switch is gc.enable)
 
 
 def test_a_damaged_entry_is_replaced(folder):
