@@ -1,6 +1,7 @@
 """Which ISA level is chosen, on real and imagined CPUs."""
 
 import asyncio
+import os
 import platform
 import shutil
 import subprocess
@@ -173,8 +174,21 @@ def test_use_isa_is_local_to_its_task():
     ("model", "level"), [("Nehalem", "sse41"), ("SandyBridge", "avx"), ("Haswell", "avx2")]
 )
 @pytest.mark.linux
-def test_the_demo_passes_on_older_cpus(undecided, model, level):
-    command = ["qemu-x86_64", "-cpu", model, sys.executable, "-m", "jitgen", "demo"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f" on {level}," in result.stdout and "All match" in result.stdout
+@pytest.mark.usefixtures("undecided")
+class TestOlderCpus:
+    @staticmethod
+    def printed_on(model, *arguments):
+        command = ["qemu-x86_64", "-cpu", model, sys.executable, *arguments]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def test_the_level_is_found(self, model, level):
+        source = "import jitgen; print(jitgen.active_isa())"
+        assert self.printed_on(model, "-c", source).strip() == level
+
+    def test_the_demo_passes(self, model, level):
+        if (pinned := os.environ.get("OPENBLAS_CORETYPE", model)) != model:
+            pytest.skip(f"OPENBLAS_CORETYPE makes NumPy run {pinned} code, even on a {model}")
+        printed = self.printed_on(model, "-m", "jitgen", "demo")
+        assert f" on {level}," in printed and "All match" in printed
