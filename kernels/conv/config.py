@@ -136,10 +136,11 @@ class Tiling(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The taps of the last axis, where they are adjacent."""
+    """The taps of one phase of the last axis, where they read adjacent inputs."""
 
     taps: int
     stride: int
+    tap_period: int  # how far apart they are among all the taps
 
 
 class ConvConfig(NamedTuple):

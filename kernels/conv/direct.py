@@ -1,6 +1,7 @@
 """The direct method: the sums of one piece of a block, by each of the paths."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler
@@ -69,8 +70,9 @@ class Direct:
             is_deep = tiling.panels > 1 and tiling.tap_bytes > 4 * CACHE_LINE
             next_panel = NextPanel(asm, panel, asm.args["panel_bytes"]) if is_deep else None
             for pixels, rows in tiles.pixel_tiles(asm, *listed, len(counts)):
-                for row in range(0 if self.pipeline.buffers else len(rows)):
-                    target = tiles.output_of(pixels, row).at(offset)
+                fetched = 0 if self.pipeline.buffers else len(rows)
+                for output in islice(tiles.outputs_of(pixels), fetched):
+                    target = output.at(offset)
                     for line in range(0, 4 * columns, CACHE_LINE):
                         asm.PREFETCHT0((target + line).sized(1))
                 if next_panel:
@@ -83,7 +85,7 @@ class Direct:
                         self.ahead.fetch(chunks)
                     inputs = [row.at(staged) for row in rows]
                     tiles.add_channels(tile, tiling, inputs, staged, weights, next_panel)
-                self._store(tile, pixels, counts, offset)
+                self._store(tile, tiles.outputs_of(pixels), counts, offset)
 
     def _across_bundle(self, piece: Piece, taps: _Taps) -> None:
         """Each group is a panel. A tile's pixels take them all in turn, to use whole lines."""
@@ -102,39 +104,40 @@ class Direct:
                     staged += channels
                     inputs = [row.at(staged) for row in rows]
                     tiles.add_channels(tile, tiling, inputs, staged, weights)
-                self._store(tile, pixels, counts, offset)
+                self._store(tile, tiles.outputs_of(pixels), counts, offset)
 
     def _across_groups(self, piece: Piece, taps: _Taps) -> None:
         """Depthwise: the same tile, with both operands read as vectors."""
-        asm, window, listed = self.asm, self.pipeline.config.window, self._list_pixels(piece)
+        asm, window = self.asm, self.pipeline.config.window
         if window is None:
-            self._lanewise(listed, taps)
+            self._lanewise(piece, taps)
             return
         with asm.when(sliding.misfit(asm, window, piece) == 0):
-            self._slide(window, piece, listed, taps)
+            self._slide(window, piece, taps)
         with asm.otherwise():
-            self._lanewise(listed, taps)
+            self._lanewise(piece, taps)
 
-    def _lanewise(self, listed: tuple[Int, Int], taps: _Taps) -> None:
+    def _lanewise(self, piece: Piece, taps: _Taps) -> None:
+        listed = self._list_pixels(piece)
         for columns in self.item.widths():
             for pixels, rows in tiles.pixel_tiles(self.asm, *listed, self.format.vectors):
                 for offset, counts in self._channel_runs(columns):
                     tile = self._tile(len(rows), counts, offset)
                     for staged, weights in taps.each(self.weights + offset):
                         self._add_lanewise(tile, counts, rows, staged + offset, weights)
-                    self._store(tile, pixels, counts, offset)
+                    self._store(tile, tiles.outputs_of(pixels), counts, offset)
 
-    def _slide(self, window: Window, piece: Piece, listed: tuple[Int, Int], taps: _Taps) -> None:
-        asm, tap_bytes = self.asm, self.tiling.tap_bytes
-        pitch = asm.integer(piece.tap_staged.steps[-1])
+    def _slide(self, window: Window, piece: Piece, taps: _Taps) -> None:
+        asm, tap_step = self.asm, window.tap_period * self.tiling.tap_bytes
+        pitch, sums_pitch = (asm.integer(each.steps[-1]) for each in (piece.tap_staged, piece.sums))
         for columns in self.item.widths():
-            for pixels, width in sliding.row_tiles(asm, *listed, piece.pixels[-1]):
+            for inputs, sums, width in sliding.row_tiles(asm, piece):
                 for offset, counts in self._channel_runs(columns):
-                    tile, first = self._tile(width, counts, offset), offset + pixels.at()
+                    tile, first = self._tile(width, counts, offset), inputs + offset
                     for staged, weights in taps.each(self.weights + offset, every=window.taps):
                         staged += first
-                        sliding.add_row(tile, window, counts, staged, pitch, weights, tap_bytes)
-                    self._store(tile, pixels, counts, offset)
+                        sliding.add_row(tile, window, counts, staged, pitch, weights, tap_step)
+                    self._store(tile, sliding.stepping(sums, sums_pitch), counts, offset)
 
     def _channel_runs(self, columns: int) -> Iterator[tuple[Int, list[int]]]:
         """Generate a `for` body for each width of tile: (its offset, each vector's lanes)."""
@@ -168,7 +171,7 @@ class Direct:
                 for sums, row in zip(tile.sums, rows, strict=True):
                     for vector, total in enumerate(sums):
                         total += v.load(row.at(staged) + vector * v.width)
-            self._store(tile, pixels, counts, 0)
+            self._store(tile, tiles.outputs_of(pixels), counts, 0)
 
     def _across_pixels(self, piece: Piece, taps: _Taps) -> None:
         """The tile is transposed: its rows are channels. It runs along the staged planes.
@@ -273,9 +276,11 @@ class Direct:
         bias = [self.v.load(place + vector * self.v.width) for vector in range(len(counts))]
         return Tile(self.asm, self.format, rows, len(counts), lambda v, row, i: bias[i].copy())
 
-    def _store(self, tile: Tile, pixels: Int, counts: Sequence[int], offset: Integer) -> None:
-        for row, sums in enumerate(tile.sums):
-            target = tiles.output_of(pixels, row).at(offset)
+    def _store(
+        self, tile: Tile, outputs: Iterator[Int], counts: Sequence[int], offset: Integer
+    ) -> None:
+        for sums, output in zip(tile.sums, outputs):
+            target = output.at(offset)
             for vector, (total, count) in enumerate(zip(sums, counts, strict=True)):
                 finished = self._finished(total, offset, vector * self.v.width)
                 stored = finished.v if self.pipeline.buffers else finished.v.first(count)

@@ -10,7 +10,7 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int
 from jitgen.kernels.conv.blocks import Piece
 from jitgen.kernels.conv.config import Window
-from jitgen.kernels.conv.cursors import ENTRY_BYTES
+from jitgen.kernels.conv.cursors import walk
 from jitgen.kernels.gemm.tile import Tile
 from jitgen.simd.vectors import Vec
 
@@ -22,22 +22,29 @@ def misfit(asm: Assembler, window: Window, piece: Piece) -> Int:
     return result
 
 
-def row_tiles(asm: Assembler, first: Int, end: Int, width: Int) -> Iterator[tuple[Int, int]]:
-    """Generate a `for` body for each width of tile: (its entries in a list of pixels, their count).
+def row_tiles(asm: Assembler, piece: Piece) -> Iterator[tuple[Int, Int, int]]:
+    """Generate a `for` body for each width of tile: (its first input, its first sums, its pixels).
 
     A row's last tile may overlap the one before.
     """
-    wide, narrow = sizes = [count * ENTRY_BYTES for count in _widths(asm)]
-    row_bytes, taken = width * ENTRY_BYTES, asm.integer()
-    for row in asm.range(first, end, row_bytes, "rows"):
-        stop = row + row_bytes
-        for start in asm.range(row, stop, taken, "tiles"):
+    (wide, narrow), (*outer, width), taken = _widths(asm), piece.pixels, asm.integer()
+    for inputs, sums in walk(asm, "rows", outer, piece.staged, piece.sums):
+        for start in asm.range(0, width, taken, "tiles"):
             taken.set(wide)
-            taken.set_if(stop - start <= narrow, narrow)
-            taken.set_if(row_bytes < wide, narrow)
-            pixels = start.at_most(stop - taken)
-            for size in asm.switch(taken, sizes, "tile"):
-                yield pixels, size // ENTRY_BYTES
+            taken.set_if(width - start <= narrow, narrow)
+            taken.set_if(width < wide, narrow)
+            first = start.at_most(width - taken)
+            places = first * piece.staged.steps[-1] + inputs, first * piece.sums.steps[-1] + sums
+            for pixels in asm.switch(taken, (wide, narrow), "tile"):
+                yield *places, pixels
+
+
+def stepping(start: Int, step: Int) -> Iterator[Int]:
+    """One register, which moves on each time that it is asked for."""
+    place = start.copy()
+    while True:
+        yield place
+        place += step
 
 
 def add_row(
@@ -47,20 +54,19 @@ def add_row(
     inputs: Int,
     pitch: Int,
     weights: Int,
-    tap_bytes: int,
+    tap_step: int,
 ) -> None:
     """Add one row of taps. `counts` are each vector's active lanes."""
-    v, (taps, stride) = tile.v, window
+    v, (taps, stride, _) = tile.v, window
     for vector, count in enumerate(counts):
-        place = inputs + vector * v.width
         factors: dict[int, Vec] = {}
-        for index in range((len(tile.sums) - 1) * stride + taps):
-            values = v.first(count).load(place.at())
-            place += pitch
+        reach = range((len(tile.sums) - 1) * stride + taps)
+        for index, place in zip(reach, stepping(inputs, pitch)):
+            values = v.first(count).load(place.at(vector * v.width))
             for pixel, sums in enumerate(tile.sums):
                 if 0 <= (tap := index - pixel * stride) < taps:
                     if tap not in factors:
-                        factors[tap] = v.load(weights.at(tap * tap_bytes + vector * v.width))
+                        factors[tap] = v.load(weights.at(tap * tap_step + vector * v.width))
                     tile.add_product(sums[vector], factors[tap], values)
 
 

@@ -47,8 +47,8 @@ def spread(item: Item, ahead: Prefetcher) -> None:
             tile, channel = Tile(asm, packing.format, len(rows), vectors), asm.integer(0)
             channels = [row.at(channel) for row in rows]
             tiles.add_channels(tile, packing, channels, channel, panel.copy(), ahead)
-            for index, sums in enumerate(tile.sums):
-                target = tiles.output_of(pixels, index).at(offset)
+            for sums, output in zip(tile.sums, tiles.outputs_of(pixels)):
+                target = output.at(offset)
                 for vector, total in enumerate(sums):
                     tile.v.store(target + vector * tile.v.width, total)
 

@@ -74,9 +74,9 @@ def pixel_tiles(
         yield pixels, [asm.integer(pixels.at(row, ENTRY_BYTES)) for row in range(rows)]
 
 
-def output_of(pixels: Int, row: int) -> Int:
-    """Where one of a tile's rows goes."""
-    return Int(pixels.builder, pixels.at(row * ENTRY_BYTES + 8))
+def outputs_of(pixels: Int) -> Iterator[Int]:
+    """Where each of a tile's rows goes."""
+    return (Int(pixels.builder, pixels.at(row * ENTRY_BYTES + 8)) for row in range(MAX_TILE_ROWS))
 
 
 def lane_counts(columns: int, lanes: int) -> list[int]:

@@ -69,5 +69,6 @@ def with_best_path(
 
 def sliding_window(layer: Layer, last: Dimension) -> Window | None:
     """For a depthwise layer in which neighbouring outputs share inputs."""
-    overlaps = last.phases == last.dilation == 1 and last.stride < last.taps <= _LONGEST_WINDOW
-    return Window(last.taps, last.stride) if overlaps and layer.path is Path.DEPTHWISE else None
+    window = Window(last.phase_taps, last.stride, last.tap_period)
+    overlaps = last.spacing == 1 and window.stride < window.taps <= _LONGEST_WINDOW
+    return window if overlaps and layer.path is Path.DEPTHWISE else None
