@@ -12,6 +12,7 @@ from jitgen.kernels.gemm.formats import Format, format_for
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WIDEST_SECTION = 128  # channels
+_SHARED_DEPTH = 1024  # from which one panel, even on one pixel, is work enough for a thread
 LONGEST_SCALED_RUN = 512  # that `scale_row` gives one step
 
 PLANAR_ROWS = POINTWISE_ROWS = 4
@@ -206,7 +207,7 @@ def _channels_tiling(layer: Layer, isa: Isa) -> Tiling:
     groups, depth, columns = layer[:3]
     format = _narrowed(format_of(layer, isa), columns)
     panel = _even_share(columns, format.lanes * (4 if isa.avx512 else 2), format.lanes)
-    section = _even_share(columns, WIDEST_SECTION, panel)
+    section = panel if depth >= _SHARED_DEPTH else _even_share(columns, WIDEST_SECTION, panel)
     format = format._replace(vectors=panel // format.lanes)
     return Tiling(Path.CHANNELS, format, groups, depth, columns, panel, section)
 

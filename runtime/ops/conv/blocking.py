@@ -93,7 +93,7 @@ def direct_rule(pipeline: Pipeline, dimensions: Sequence[Dimension], isa: Isa) -
         if pipeline.keeps_planes:
             rows = isa.vector_bytes // 4
         axes[1] = axes[1]._replace(multiple=min(rows, positions))
-    return BlockRule(tuple(axes), positions, fewest)
+    return BlockRule(tuple(axes), positions, -(-fewest // 2))
 
 
 def toom_cook_rule(

@@ -60,6 +60,15 @@ def test_depthwise_rows_of_any_width_have_the_same_bits(isa, guard, taps, stride
         np.testing.assert_array_equal(part, whole[:, :, :width])
 
 
+@both_layouts
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_layer_so_deep_that_each_panel_is_a_section(guard, taps, last):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 1, 1024, 60), normal(rng, 100, 1024, taps)
+    y = jitgen.conv(guard(laid_out(x, last)), guard(weight), channels_last=last)
+    assert_close(y, laid_out(oracle.forward(x, weight), last))
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("padding", ["same", "valid"])
 def test_padding_by_name(padding):
