@@ -1,6 +1,7 @@
 """Options and fixtures for the whole suite."""
 
 import functools
+import gc
 import os
 import sys
 
@@ -61,6 +62,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of PyTorch and the tests' parameters
 
 
 @pytest.fixture(scope="session")
