@@ -5,6 +5,7 @@ python -m tools.speed.figures
 A page asks for a block with `<!-- figures: NAME -->`, and ends it with `<!-- end -->`.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -109,6 +110,20 @@ def machine() -> str:
     )
 
 
+def loading() -> str:
+    medians = json.loads((SAVED / "loading.json").read_text(encoding="utf-8"))
+    lines = [
+        [
+            model,
+            *(f"{runs[name]['seconds']:.2f}" for name in ("onnxruntime", "warm", "empty")),
+            *(f"{runs[name]['MiB']:.0f}" for name in ("onnxruntime", "warm")),
+        ]
+        for model, runs in medians.items()
+    ]
+    times = "ONNX Runtime, s", "jitgen, s", "with an empty kernel cache, s"
+    return _markdown(["Model", *times, "ONNX Runtime, MiB", "jitgen, MiB"], lines)
+
+
 def printed(run: str) -> str:
     return f"```text\n{(SAVED / f'{run}.txt').read_text(encoding='utf-8')}```\n"
 
@@ -155,6 +170,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "gradients-high": partial(cases, "train-high", "gradients"),
     "narrow-types": narrow_types,
     "levels": levels,
+    "loading": loading,
     **{run: partial(printed, run) for run in PRINTED},
 }
 

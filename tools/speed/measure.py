@@ -3,6 +3,7 @@
 python -m tools.speed.measure [RUN...]
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -13,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from jitgen.benchmarks.results import Report
+from tools.speed.loading import measure_loading
 from tools.speed.models import MODELS, Model
-from tools.speed.runs import PRINTED, ROUNDS, RUNS, SAVED, Run, saved_path
+from tools.speed.runs import LOADED_MODELS, PRINTED, ROUNDS, RUNS, SAVED, Run, saved_path
 
 
 def bench(*arguments: object) -> str:
@@ -48,16 +50,25 @@ def _of_models(models: Iterable[Model], settings: Iterable[object], scratch: Pat
     return replace(report, rows=rows, notes=[])
 
 
+def _save_loading(scratch: Path) -> None:
+    models = (model for model in MODELS["speech"](scratch) if model.name in LOADED_MODELS)
+    medians = {model.name: measure_loading(model, scratch) for model in models}
+    (SAVED / "loading.json").write_text(json.dumps(medians, indent=1) + "\n", encoding="utf-8")
+
+
 def main(names: list[str]) -> None:
-    if unknown := set(names) - {*RUNS, *PRINTED}:
-        raise SystemExit(f"RUN must be among {', '.join([*RUNS, *PRINTED])}; got {min(unknown)}")
+    known = [*RUNS, *PRINTED, "loading"]
+    if unknown := set(names).difference(known):
+        raise SystemExit(f"RUN must be among {', '.join(known)}; got {min(unknown)}")
     SAVED.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for name in names or [*RUNS, *PRINTED]:
-            if name in PRINTED:
+        for name in names or known:
+            if name in RUNS:
+                measure(name, RUNS[name], Path(scratch))
+            elif name in PRINTED:
                 (SAVED / f"{name}.txt").write_text(bench(name), encoding="utf-8")
             else:
-                measure(name, RUNS[name], Path(scratch))
+                _save_loading(Path(scratch))
 
 
 if __name__ == "__main__":

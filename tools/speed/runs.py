@@ -32,6 +32,7 @@ RUNS = {
 }
 # These suites have no report, so what they print is saved.
 PRINTED = "calls", "start", "server"
+LOADED_MODELS = "Piper medium", "Kokoro-82M"  # in the run "loading"
 
 
 def saved_path(name: str, threads: int) -> Path:
