@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial, reduce
 
 from jitgen.dtypes import S32
 from jitgen.kernels.loops.reduce import states
@@ -42,7 +41,7 @@ class Totals:
 
     def add_in_order(self, terms: Sequence[State], first: Vec | None, tail: Vectors | None) -> None:
         """For a reducer that can `follow`. The terms' last words count from `first`, if given."""
-        *words, index = reduce(partial(states.follow, self._reducer), terms)
+        *words, index = states.follow_all(self._reducer, terms)
         if first is not None:
             index = (index.view(first.v.dtype) + first).view(index.v.dtype)
         self.add(0, (*words, index), tail)

@@ -29,6 +29,11 @@ def follow(reducer: Reducer, earlier: State, later: State) -> State:
     return _emit(reducer, reducer.follow or reducer.combine, left=earlier, right=later)
 
 
+def follow_all(reducer: Reducer, states: Sequence[State]) -> State:
+    """Of states in order, as a balanced tree."""
+    return combine_all(reducer._replace(combine=reducer.follow or reducer.combine), states)
+
+
 def finish(reducer: Reducer, total: State, count: Vec) -> State:
     return _emit(reducer, reducer.finish, total=total, count=(count,))
 
