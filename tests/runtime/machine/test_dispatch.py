@@ -91,7 +91,10 @@ def test_levels_need_the_cpu_and_the_operating_system(pretend, model, options, l
 def test_the_stub_agrees_with_py_cpuinfo():
     flags = {flag.replace("_", "") for flag in cpuinfo.get_cpu_info()["flags"]}
     flags |= {name for name, alias in (("sse3", "pni"), ("lzcnt", "abm")) if alias in flags}
-    assert cpu.features() == {name for name in cpu._FEATURES if name.replace("_", "") in flags}
+    # py-cpuinfo reads no subleaf but 0, so it learns of the others' features only from /proc.
+    has_proc = sys.platform == "linux"
+    known = {name for name, (_, subleaf, *_) in cpu._FEATURES.items() if has_proc or not subleaf}
+    assert cpu.features() & known == {name for name in known if name.replace("_", "") in flags}
 
 
 @pytest.mark.parametrize(
