@@ -99,6 +99,11 @@ def loops_of(node: Node) -> tuple[Loop, ...]:
     return loops
 
 
+def may_stop_early(node: Node) -> bool:
+    """Whether a reduction may leave some of its terms uncomputed."""
+    return reducer_of(node).name == "any"
+
+
 def terms_of(node: Node) -> tuple[Node, ...]:
     return node.args[: reducer_of(node).words]
 

@@ -16,6 +16,7 @@ from jitgen.kernels.loops.nest.config import (
     arguments,
     axes_of,
     loops_of,
+    may_stop_early,
     reducer_of,
     terms_of,
 )
@@ -119,7 +120,7 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
     around = scope.axes | {loop.axis for loop in outer}
     lanes = lanes_for(scope.nest, around, last, terms, len(terms))
     is_long = bool(outer) or not last.short
-    stops_early = bool(lanes) and [reducer.name for reducer in reducers] == ["any"]
+    stops_early = bool(lanes) and len(group) == 1 and may_stop_early(group[0])
     is_blocked = stops_early or (is_long and any(reducer.adds_floats for reducer in reducers))
     shapes = [lanes] if lanes else [(span.v.first(span.v.lanes), 1) for span in scope.spans]
     totals = [

@@ -19,6 +19,7 @@ from jitgen.kernels.loops.nest.config import (
     Role,
     instructions,
     loops_of,
+    may_stop_early,
     reducer_of,
     reduction,
     totals_of,
@@ -184,7 +185,8 @@ class Schedule:
         for row in outside if axes else ():
             if row.op != REDUCE or space.dependence[row] != axes - {stores.axes[-1]}:
                 continue
-            if lanes.loops_for(space, row) != [Loop(stores.axes[-1], vector=True)]:
+            whole_row = [Loop(stores.axes[-1], vector=True)]
+            if lanes.loops_for(space, row) != whole_row or may_stop_early(row):
                 continue
             inside = space.dependence.along(stores.axes[-1], row.args)
             for node in reversed([node for node in inside if node in outside]):
@@ -255,7 +257,7 @@ class Schedule:
             outer[block := space.new_axis(blocks)] = piece
         left = Strided("left", S64, length, {axis: -n for axis, n in outer.items()}, Role.LIMIT)
         controls = [space.variable(left, reducer_of(first).lanes)]
-        if not kept and [reducer_of(node).name for node in group] == ["any"]:
+        if not kept and len(group) == 1 and may_stop_early(first):
             flag = Strided("found", S64, self._steps.table([0]), {}, Role.FLAG)
             controls.append(space.variable(flag, reducer_of(first).lanes))
         loops = [Loop(step, limited=True) if x.axis == whole else x for x in loops_of(first)]

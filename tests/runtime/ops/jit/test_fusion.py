@@ -57,6 +57,18 @@ def test_siblings_share_a_pass_and_a_row_is_finished_at_once():
     assert [kernel.asm.count("blocks:") for kernel in kernels] == [1]
 
 
+@pytest.mark.parametrize("shape", [(20_000,), (5, 4000)])
+@pytest.mark.parametrize("truth", [np.any, np.all])
+def test_a_row_that_is_decided_early_is_still_computed_to_its_end(truth, shape):
+    def function(x):
+        costly = np.exp(x)
+        return costly + truth(costly > 2, axis=-1, keepdims=True)
+
+    x = uniform(*shape)
+    result = jitgen.jit(function)(x, out=np.full_like(x, np.nan))
+    assert_allclose(result, function(x.astype("f8")), 1e-6)
+
+
 @pytest.mark.parametrize("isa", ["sse41", "avx", "avx2", "avx512"], indirect=True)
 @pytest.mark.parametrize("length", [2, 3, 4])
 def test_short_axes(isa, length):
