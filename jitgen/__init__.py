@@ -1,10 +1,13 @@
 """x86-64 kernels for recurrent layers, convolution and reductions, made at run time."""
 
+import gc
 import importlib
 import os
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -24,6 +27,24 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_setup_lock.release,
         after_in_child=_setup_lock.release,
     )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports and generators make many objects, which set off collections that free nothing."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _imported(module: str, name: str) -> Any:
+    with _setup_lock, _collector_paused():
+        return getattr(importlib.import_module(module), name)
+
 
 # Each public name, and the module that is imported when the name is first used.
 _EXPORTS = {
@@ -148,8 +169,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
             raise AttributeError(f"module 'jitgen' has no attribute {name!r}")
-        with _setup_lock:
-            value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
+        value = globals()[name] = _imported(_EXPORTS[name], name)
         return value
 
     def __dir__() -> list[str]:

@@ -116,7 +116,7 @@ def _clear_cache(_: argparse.Namespace) -> int:
     from jitgen.runtime.machine import cache_folder
 
     if folder := cache_folder.path():
-        print(f"Removed {cache_folder.clear()} kernels from {folder}")
+        print(f"Removed {cache_folder.clear()} entries from {folder}")
     else:
         print("The disk cache is off, so nothing was removed")
     return 0

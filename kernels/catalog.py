@@ -196,6 +196,7 @@ def _recurrent(name: str, summary: str, *own: Option) -> None:
     ) -> Kernel:
         from jitgen.kernels.rnn import backward as backward_pass
         from jitgen.kernels.rnn import cells, forward
+        from jitgen.kernels.rnn.arguments import ForwardConfig
         from jitgen.kernels.rnn.config import CellConfig
 
         projection, weights = options.pop("projection", 0), dtype_named(dtype)
@@ -206,7 +207,7 @@ def _recurrent(name: str, summary: str, *own: Option) -> None:
         cell = CellConfig(graph, inputs, hidden, projection, weights, precision)
         if not backward:
             codes = None if weights.is_float else dtype_named("u8")
-            return forward.generate(forward.ForwardConfig(cell, activations=codes, team=team), isa)
+            return forward.generate(ForwardConfig(cell, activations=codes, team=team), isa)
         if dtype not in ("f32", "bf16"):
             raise ValueError(f"--backward needs --dtype f32 or bf16; got {dtype}")
         return backward_pass.generate(backward_pass.BackwardConfig(cell, team), isa)

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 
-from jitgen.asm.abi import Abi, Frame
+from jitgen.asm.abi import Abi
 from jitgen.asm.builder import Declaration
+from jitgen.asm.frames import Frame
 from jitgen.asm.liveness import COPIES, Interval, live_intervals
 from jitgen.asm.operands import (
     RELOAD,

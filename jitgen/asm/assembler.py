@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitgen.asm.abi import MOST_ARGUMENTS, active_abi, entry_and_exit
+from jitgen.asm.abi import MOST_ARGUMENTS, active_abi
 from jitgen.asm.arguments import ArgumentType, layout, offset_of
 from jitgen.asm.builder import Builder
 from jitgen.asm.carrying import checked_body
+from jitgen.asm.frames import entry_and_exit, outgoing
 from jitgen.asm.operands import (
     RAX,
     TOUCH,
@@ -75,7 +76,7 @@ class Assembler(Builder):
         for slot, number in zip(self.more_arguments, self.abi.argument_gprs[1:]):
             self.MOV(slot, gpr(number))
         self.argument_address = Int(self)
-        self.MOV(self.argument_address, self.abi.argument)
+        self.MOV(self.argument_address, outgoing(self.abi, 0))
         self.args = Arguments(arguments, self.argument_address)
         if flush_subnormals:
             self._caller_mxcsr = self.local(4)
@@ -192,7 +193,8 @@ class Assembler(Builder):
         saved = [(gpr(number), self.local(8)) for number in self.abi.volatile_gprs]
         for register, slot in saved:
             self.MOV(slot, register)
-        for place, slot in zip([_CALLEE, *map(self.abi.outgoing, range(MOST_ARGUMENTS))], staged):
+        places = [outgoing(self.abi, position) for position in range(MOST_ARGUMENTS)]
+        for place, slot in zip([_CALLEE, *places], staged):
             self.MOV(RAX if isinstance(place, Memory) else place, slot)
             if isinstance(place, Memory):
                 self.MOV(place, RAX)

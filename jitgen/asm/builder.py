@@ -8,7 +8,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
-from jitgen.asm.abi import Frame
+from jitgen.asm.frames import Frame
 from jitgen.asm.operands import (
     FIRST_VIRTUAL,
     Bank,

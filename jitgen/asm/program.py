@@ -3,11 +3,12 @@
 import struct
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitgen.asm.operands import Instruction, Statement
+if TYPE_CHECKING:
+    from jitgen.asm.operands import Instruction, Statement
 
-PlacedStatement = tuple[int, Statement, bytes]  # with its offset and its bytes
+PlacedStatement = tuple[int, "Statement", bytes]  # with its offset and its bytes
 
 
 class Program:
@@ -31,8 +32,10 @@ class Program:
         """Each statement with its offset and its bytes."""
         return self._statements()
 
-    def instructions(self) -> Iterator[tuple[int, Instruction, bytes]]:
+    def instructions(self) -> Iterator[tuple[int, "Instruction", bytes]]:
         """Each instruction with its offset and its bytes."""
+        from jitgen.asm.operands import Instruction
+
         for offset, statement, code in self.statements():
             if isinstance(statement, Instruction):
                 yield offset, statement, code

@@ -8,14 +8,13 @@ from jitgen.dtypes import BOOL
 from jitgen.expr import elements
 from jitgen.expr.elements import Elements
 from jitgen.expr.graph import CONSTANT, VARIABLE, Node, constant, ordered
-from jitgen.expr.ops import OPS
+from jitgen.expr.ops import LONG_CHAIN, OPS
 from jitgen.simd.casts import cast_mask
 from jitgen.simd.vectors import Mask, Vec, Vectors
 
 # A value, or a function that emits its load when it is first needed.
 Binding = Elements | Callable[[], Elements]
 
-LONG_CHAIN = 8  # the cost from which an operation's instructions are worth overlapping
 
 _LOGICAL = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 _ON_BITS = _LOGICAL | {"bits", "shift_bits_left", "shift_bits_right", "opaque"}

@@ -4,43 +4,62 @@ A row is also the function that builds its node: `ops.tanh(x)`. Names are NumPy'
 operation. Anything that can be written with these rows needs none of its own.
 """
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jitgen.asm.operands import Masked
+from jitgen.deferred import DeferredModule
 from jitgen.dtypes import BOOL, DType
-from jitgen.expr import elements
 from jitgen.expr.graph import CONSTANT, VARIABLE, Node, Term, alike, constant, ordered
-from jitgen.simd import integers
-from jitgen.simd.maths import (
-    activations,
-    error_functions,
-    exponentials,
-    hyperbolic,
-    powers,
-    rounding,
-    trigonometry,
-)
-from jitgen.simd.vectors import Vec, Vectors
+
+if TYPE_CHECKING:
+    from jitgen.expr import elements
+    from jitgen.simd import extremes, integers
+    from jitgen.simd.maths import (
+        activations,
+        error_functions,
+        exponentials,
+        hyperbolic,
+        powers,
+        rounding,
+        trigonometry,
+    )
+    from jitgen.simd.vectors import Vec
+else:  # building a graph takes none of the emitters
+    elements = DeferredModule("jitgen.expr.elements")
+    extremes = DeferredModule("jitgen.simd.extremes")
+    integers = DeferredModule("jitgen.simd.integers")
+    activations = DeferredModule("jitgen.simd.maths.activations")
+    error_functions = DeferredModule("jitgen.simd.maths.error_functions")
+    exponentials = DeferredModule("jitgen.simd.maths.exponentials")
+    hyperbolic = DeferredModule("jitgen.simd.maths.hyperbolic")
+    powers = DeferredModule("jitgen.simd.maths.powers")
+    rounding = DeferredModule("jitgen.simd.maths.rounding")
+    trigonometry = DeferredModule("jitgen.simd.maths.trigonometry")
 
 # From the result's gradient, the result, the operands and the attributes: each operand's gradient.
 Derivative = Callable[..., tuple[Node | None, ...]]
 
+LONG_CHAIN = 8  # the cost from which an operation's instructions are worth overlapping
 _NUMBERS, _ANY = "fiu", "fiub"
 
 
-@dataclass(frozen=True)
 class Op:
-    name: str
-    emit: Callable[..., Any]  # takes the `Vectors`, each operand's lanes, then the attributes
-    derivative: Derivative | None
-    cost: int  # about how many vector instructions it takes
-    operands: int  # further arguments are attributes, which are fixed in the code
-    dtype: DType | None  # of the result, where that is not the operands'
-    kinds: str  # of the operands that it takes, as `DType.kind` has them
+    def __init__(
+        self,
+        name: str,
+        emit: Callable[..., Any],  # takes the `Vectors`, each operand's lanes, then the attributes
+        derivative: Derivative | None,
+        cost: int,  # about how many vector instructions it takes
+        operands: int,  # further arguments are attributes, which are fixed in the code
+        dtype: DType | None,  # of the result, where that is not the operands'
+        kinds: str,  # of the operands that it takes, as `DType.kind` has them
+    ) -> None:
+        self.name, self.emit, self.derivative, self.cost = name, emit, derivative, cost
+        self.operands, self.dtype, self.kinds = operands, dtype, kinds
 
     def __call__(self, *arguments: Any) -> Node:
         args = alike(*arguments[: self.operands])
@@ -76,6 +95,11 @@ def on_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _v, *arguments: function(*arguments)
 
 
+def _method(name: str) -> Callable[..., Any]:
+    """The emitter that calls a method of `Vectors`."""
+    return lambda v, *arguments: getattr(v, name)(*arguments)
+
+
 def _binary(
     name: str,
     function: Callable[..., Any],
@@ -99,8 +123,8 @@ def _flat(*_: object) -> None:
 
 # Values
 
-define(CONSTANT, Vectors.constant, cost=0, operands=0, kinds=_ANY)
-define("bits", Vectors.bits, cost=0, operands=0, kinds=_NUMBERS)
+define(CONSTANT, _method("constant"), cost=0, operands=0, kinds=_ANY)
+define("bits", _method("bits"), cost=0, operands=0, kinds=_NUMBERS)
 # These two emitters take the types, which the lanes of a half type or a truth value do not tell.
 define("view", elements.reinterpret, cost=0, kinds=_ANY)
 define("astype", elements.convert, lambda g, y, x: (g.astype(x.dtype),), cost=2, kinds=_ANY)
@@ -121,7 +145,11 @@ define(
     "absolute", on_lanes(abs), lambda g, y, x: (where(x < 0, -g, where(x > 0, g, 0)),), kinds=_ANY
 )
 multiply_add = define(  # c + a * b, rounded once where the ISA can
-    "multiply_add", Vectors.fma, lambda g, y, a, b, c: (g * b, g * a, g), operands=3, kinds=_NUMBERS
+    "multiply_add",
+    _method("fma"),
+    lambda g, y, a, b, c: (g * b, g * a, g),
+    operands=3,
+    kinds=_NUMBERS,
 )
 multiply_subtract = define(  # c - a * b
     "multiply_subtract",
@@ -130,7 +158,7 @@ multiply_subtract = define(  # c - a * b
     operands=3,
     kinds=_NUMBERS,
 )
-sqrt = define("sqrt", Vectors.sqrt, lambda g, y, x: (g / (y + y),), cost=4)
+sqrt = define("sqrt", _method("sqrt"), lambda g, y, x: (g / (y + y),), cost=4)
 
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -180,10 +208,10 @@ not_equal = _comparison("not_equal", "!=")
 not_at_most = define(  # greater, or either is NaN
     "not_at_most", lambda v, a, b: v.compare(a, "not <=", b), operands=2, dtype=BOOL
 )
-isnan = define("isnan", Vectors.is_nan, dtype=BOOL, kinds=_ANY)
+isnan = define("isnan", _method("is_nan"), dtype=BOOL, kinds=_ANY)
 define(
     "where",
-    Vectors.where,
+    _method("where"),
     lambda g, y, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
     operands=3,
     kinds=_ANY,
@@ -197,32 +225,16 @@ def where(condition: Node, chosen: Term, other: Term) -> Node:
     return Node("where", choices[0].dtype, (condition, *choices))
 
 
-def _extreme(instruction: str) -> Callable[[Vec, Vec], Vec]:
-    def emit(a: Vec, b: Vec) -> Vec:
-        v = a.v
-        if not v.dtype.is_float:
-            return v.arithmetic(instruction, a, b)
-        if not v.isa.avx512:  # a lane of ones is a NaN
-            return v.arithmetic(instruction, a, b) | Vec(v, v.compare(a, "unordered", b).operand)
-        # The instruction gives its second operand for NaN, and the mask keeps the first.
-        is_number, result = v.compare(a, "==", a), a.copy()
-        target = Masked(result.register, is_number.operand)
-        v.asm.emit(f"V{instruction}{v.suffix}", target, result, b)
-        return result
-
-    return emit
-
-
 def _to_the_chosen(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     """A tie gives each operand half, as PyTorch and JAX do."""
     share = where(equal(a, b), g * 0.5, g)
     return where(equal(y, a), share, 0), where(equal(y, b), share, 0)
 
 
-minimum = _binary("minimum", _extreme("MIN"), _to_the_chosen, cost=3, kinds=_ANY)
-maximum = _binary("maximum", _extreme("MAX"), _to_the_chosen, cost=3, kinds=_ANY)
+minimum = _binary("minimum", extremes.minimum, _to_the_chosen, cost=3, kinds=_ANY)
+maximum = _binary("maximum", extremes.maximum, _to_the_chosen, cost=3, kinds=_ANY)
 fast_maximum = define(  # the second operand where either is NaN
-    "fast_maximum", Vectors.maximum, _to_the_chosen, operands=2, kinds=_ANY
+    "fast_maximum", _method("maximum"), _to_the_chosen, operands=2, kinds=_ANY
 )
 clip = _function(  # the bounds are attributes
     "clip",

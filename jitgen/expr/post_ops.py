@@ -3,15 +3,19 @@
 Each is a small function that builds a graph. `alpha` and `beta` mean what they do in oneDNN.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitgen.expr import ops
 from jitgen.expr.graph import VARIABLE, Node, ordered, substitute, variable, variables
-from jitgen.expr.lower import Binding, lower
-from jitgen.simd.vectors import Vec
+
+if TYPE_CHECKING:
+    from jitgen.expr.lower import Binding
+    from jitgen.simd.vectors import Vec
 
 VALUE = variable("x")
 OPERAND = variable("operand")  # of one binary post-op
@@ -194,6 +198,8 @@ class PostOpGraph(NamedTuple):
 
     def apply(self, x: Vec, *inputs: Binding) -> Vec:
         """Emit the graph, given its `inputs` as float32. The register of `x` is left as it was."""
+        from jitgen.expr.lower import lower
+
         bindings = dict(zip((VALUE, *self.inputs), (x, *inputs), strict=True))
         return lower(x.v, [self.result], bindings)[0]
 

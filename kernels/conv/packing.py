@@ -16,7 +16,7 @@ from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.conv import tiles
 from jitgen.kernels.conv.config import Path, Tiling
 from jitgen.kernels.conv.toom_cook import any_bits
-from jitgen.kernels.gemm.matrix import Rows
+from jitgen.kernels.gemm.multiplication import Rows
 from jitgen.kernels.gemm.scaling import RIGHT_NORM, scale_columns
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.transpose import transposed

@@ -1,14 +1,18 @@
 """The GEMM's operand formats: how each type of weights is stored, loaded and multiplied."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitgen.dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from jitgen.isa import Isa
-from jitgen.simd.vectors import Vec
+
+if TYPE_CHECKING:
+    from jitgen.simd.vectors import Vec
 
 # Adds a left operand times some vectors of weights to as many sums.
-MultiplyAdd = Callable[[Sequence[Vec], Vec, Sequence[Vec]], None]
+MultiplyAdd = Callable[[Sequence["Vec"], "Vec", Sequence["Vec"]], None]
 
 # What int16 saves on so many columns pays for scaling a row, on so much depth for scaling its sums,
 # and on so many multiply-adds for finding its step.
@@ -92,7 +96,7 @@ class Format(NamedTuple):
         return self.weights == S16
 
     @property
-    def in_float32(self) -> "Format":
+    def in_float32(self) -> Format:
         """The same tile, for float32 operands."""
         return self._replace(weights=F32, left=F32)
 

@@ -1,43 +1,17 @@
 """Copying a matrix of weights into the panels that `Matrix` describes."""
 
-from typing import NamedTuple
-
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, S32, U8, U16
 from jitgen.isa import Isa
 from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import Format
-from jitgen.kernels.gemm.matrix import Matrix, Rows
+from jitgen.kernels.gemm.matrix import PackArguments, PackConfig
+from jitgen.kernels.gemm.multiplication import Rows
 from jitgen.simd.transpose import transposed
 from jitgen.simd.vectors import Vec, Vectors
 
 _BITS_OF_SIZE = {1: U8, 2: U16, 4: S32}  # weights are moved as plain bits
-
-
-class PackConfig(NamedTuple):
-    format: Format
-    columns_first: bool  # whether the source is [column][depth], or [depth][column]
-
-
-class PackArguments(NamedTuple):
-    """For one block of a matrix."""
-
-    source: int
-    source_stride: int
-    target: int
-    depth: int
-    columns: int
-    panel_bytes: int
-    first_panel: int
-    stop_panel: int
-    stage: int  # of `stage_bytes`
-
-
-def stage_bytes(block: Matrix) -> int:
-    """Scaled weights come from float32, which is packed a panel at a time."""
-    floats = block._replace(format=block.format.in_float32)
-    return floats.panel_bytes if block.format.is_scaled else 0
 
 
 def generate(config: PackConfig, isa: Isa) -> Kernel:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import F32, S32
-from jitgen.kernels.gemm.matrix import Matrix, Rows
+from jitgen.kernels.gemm.matrix import Matrix
+from jitgen.kernels.gemm.multiplication import Rows
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors
 

@@ -19,13 +19,12 @@ from jitgen.dtypes import F32, DType
 from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import Format
-from jitgen.kernels.gemm.matrix import Rows, round_up
+from jitgen.kernels.gemm.matrix import GRADIENT_ROWS, round_up
+from jitgen.kernels.gemm.multiplication import Rows
 from jitgen.kernels.gemm.tile import Operand, Tile, panel_tiles
 from jitgen.kernels.system.team import Share
 from jitgen.simd.loops import Array, spans
 from jitgen.simd.vectors import Vec, Vectors
-
-USUAL_ROWS = 128  # summed in registers at a time
 
 _CACHED_SUMS_BYTES = 2**17
 _MOST_FETCHED_ROWS = 8  # before one tile
@@ -209,7 +208,7 @@ class Accumulation(NamedTuple):
             return
         format, cursor, columns = self.format, upcoming.address, strip_columns(self.format)
         tiles = columns // format.rows * -(-self.depth // format.columns)
-        rows = min(_MOST_FETCHED_ROWS, -(-USUAL_ROWS // tiles))
+        rows = min(_MOST_FETCHED_ROWS, -(-GRADIENT_ROWS // tiles))
         for row, offset in product(range(rows), _line_ends(columns * upcoming.dtype.size)):
             asm.PREFETCHT1(cursor.at(row * upcoming.stride + offset))
         cursor += rows * upcoming.stride

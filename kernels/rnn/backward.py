@@ -15,7 +15,7 @@ from jitgen.expr.graph import Node
 from jitgen.expr.lower import Binding, Lowering
 from jitgen.isa import Isa
 from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.matrix import Multiplication, Upcoming
+from jitgen.kernels.gemm.multiplication import Multiplication, Upcoming
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.backward_products import BackwardProduct, scratch_buffers
 from jitgen.kernels.rnn.batch import Chunk, Step

@@ -10,11 +10,13 @@ from jitgen.dtypes import F32
 from jitgen.isa import CACHE_LINE, Isa
 from jitgen.kernels.gemm import scaling, weight_gradient
 from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.matrix import Rows, round_up, row_stride
+from jitgen.kernels.gemm.matrix import round_up, row_stride
+from jitgen.kernels.gemm.multiplication import Rows
 from jitgen.kernels.gemm.weight_gradient import Accumulation, PackedOperands
 from jitgen.kernels.rnn import batch
 from jitgen.kernels.rnn.config import CellConfig, Product
-from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
+from jitgen.kernels.system.jobs import BOARD_BYTES_PER_MEMBER
+from jitgen.kernels.system.team import Team
 from jitgen.simd.loops import Array
 from jitgen.simd.vectors import Vectors
 

@@ -7,14 +7,13 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import BF16, F32, DType
 from jitgen.kernels.gemm.formats import Format
-from jitgen.kernels.gemm.matrix import Rows
+from jitgen.kernels.gemm.multiplication import Rows
+from jitgen.kernels.rnn.arguments import ROW_ENTRY_BYTES
 from jitgen.kernels.rnn.config import CellConfig
 from jitgen.kernels.system.team import Share
 from jitgen.simd.conversion import round_to
 from jitgen.simd.loops import Array, Span
 from jitgen.simd.vectors import Vec, Vectors
-
-ROW_ENTRY_BYTES = 16  # a row's index in the batch, then its length
 
 
 class Place(NamedTuple):

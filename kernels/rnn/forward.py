@@ -11,63 +11,22 @@ from typing import NamedTuple
 
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.scalars import Int
-from jitgen.dtypes import F32, DType
 from jitgen.expr.graph import Node
 from jitgen.expr.lower import Binding, Lowering
 from jitgen.isa import Isa
-from jitgen.kernels.gemm.matrix import Upcoming
+from jitgen.kernels.gemm.multiplication import Upcoming
 from jitgen.kernels.rnn import batch
+from jitgen.kernels.rnn.arguments import CellEntry, ForwardArguments, ForwardConfig
 from jitgen.kernels.rnn.batch import Chunk, Step
 from jitgen.kernels.rnn.cell import ATTENTION, diagonal, state
-from jitgen.kernels.rnn.config import CellConfig
-from jitgen.kernels.rnn.forward_products import CellEntry, Entry, ForwardProduct
+from jitgen.kernels.rnn.forward_products import Entry, ForwardProduct
 from jitgen.kernels.rnn.phases import ForwardPhase, forward_phases
-from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER, Team
+from jitgen.kernels.system.jobs import BOARD_BYTES_PER_MEMBER
+from jitgen.kernels.system.team import Team
 from jitgen.simd.loops import Array, Span, spans
 from jitgen.simd.vectors import Vec, Vectors
 
 _X_PREFETCH_STEPS, _Y_PREFETCH_STEPS = 2, 1
-
-
-class ForwardConfig(NamedTuple):
-    cell: CellConfig
-    source: DType = F32  # of x; an integer type holds quantised values
-    target: DType = F32  # of y
-    activations: DType | None = None  # u8 or s8, with int8 weights
-    add_to_output: bool = False
-    training: bool = False
-    packed: bool = True
-    team: bool = False
-    unpadded: bool = False  # x, y and attention; see `Batch`
-
-
-class ForwardArguments(NamedTuple):
-    x: int
-    x_step: int
-    x_row: int
-    y: int
-    y_step: int
-    y_row: int
-    h: int  # states are float32 rows in the order of `row_table`, updated in place
-    c: int  # see `CellConfig.state_widths`
-    scratch: int  # the team's board, and then `slot_bytes` for each of the `chunk_slots`
-    weights: int
-    row_table: int
-    rows: int
-    steps: int
-    first_step: int
-    stop_step: int
-    reverse: int
-    chunk_slots: int  # how many inputs are multiplied at once; at least `rows`
-    attention: int = 0
-    attention_step: int = 0
-    attention_row: int = 0
-    records: int = 0
-    slot_table: int = 0
-    batch_rows: int = 0
-    members: int = 1
-    yield_function: int = 0
-    member: int = 0
 
 
 class _Row(NamedTuple):

@@ -7,30 +7,14 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int
 from jitgen.dtypes import S8, DType
-from jitgen.isa import Isa
 from jitgen.kernels.gemm import scaling
 from jitgen.kernels.gemm.formats import format_for
-from jitgen.kernels.gemm.matrix import Matrix, Multiplication, Rows, Upcoming, row_stride
+from jitgen.kernels.gemm.multiplication import Multiplication, Rows, Upcoming
 from jitgen.kernels.rnn import batch
+from jitgen.kernels.rnn.arguments import CellEntry, ProductEntry, unscaled_stride
 from jitgen.kernels.rnn.config import CellConfig, Product
 from jitgen.simd.loops import Array, Span
 from jitgen.simd.vectors import Vec
-
-
-class CellEntry(NamedTuple):
-    """The argument `weights` points to one of these, followed by an entry for each product."""
-
-    diagonals: int
-    scale: float = 1.0  # the output's quantisation
-    shift: float = 0.0
-
-
-class ProductEntry(NamedTuple):
-    weights: int
-    bias: int
-    column_scales: int = 0
-    scale: float = 1.0  # the operand's quantisation
-    shift: float = 0.0
 
 
 class Entry(NamedTuple):
@@ -47,17 +31,6 @@ class Entry(NamedTuple):
         """Not yet rounded. The operations are unfused, so that all ISAs round alike."""
         scale, shift = (value.v.broadcast(self.field(name)) for name in ("scale", "shift"))
         return value * scale + shift
-
-
-def slot_bytes(cell: CellConfig, isa: Isa) -> int:
-    """The scratch for one row of every product's operand and results."""
-    matrices = [cell.matrix(product, isa) for product in cell.products]
-    return sum(_unscaled_stride(m) + m.left_stride + m.sums_stride for m in matrices)
-
-
-def _unscaled_stride(matrix: Matrix) -> int:
-    """A scaled operand is written as floats first, since its steps depend on the whole row."""
-    return row_stride(4 * matrix.depth) if matrix.format.is_scaled else 0
 
 
 class ForwardProduct:
@@ -81,7 +54,7 @@ class ForwardProduct:
         earlier_entries = cell.products.index(product) * layout(ProductEntry).size
         self._entry = Entry(asm, ProductEntry, layout(CellEntry).size + earlier_entries)
 
-        stride = _unscaled_stride(matrix) or matrix.left_stride
+        stride = unscaled_stride(matrix) or matrix.left_stride
         self.operands = self._left = Rows(start, stride, self._format.left)
         if matrix.format.is_scaled:
             after_floats = self.operands.row(count).address

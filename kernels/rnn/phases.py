@@ -12,8 +12,7 @@ from typing import NamedTuple
 from jitgen.expr.checkpoints import checkpoints
 from jitgen.expr.gradient import gradients
 from jitgen.expr.graph import VARIABLE, Node, constant, ordered, variable
-from jitgen.expr.lower import LONG_CHAIN
-from jitgen.expr.ops import OPS
+from jitgen.expr.ops import LONG_CHAIN, OPS
 from jitgen.expr.rewrite import fuse_multiply_adds
 from jitgen.kernels.rnn.cell import ATTENTION, STORED_FROM_COST, Cell, diagonal, is_product, state
 

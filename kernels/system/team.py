@@ -11,10 +11,10 @@ from typing import NamedTuple
 from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import RAX, TOUCH
 from jitgen.asm.scalars import Int, Integer
+from jitgen.kernels.system.jobs import BOARD_BYTES_PER_MEMBER
 from jitgen.kernels.system.workers import spin
 
 # Each slice has two counters, far enough apart that polling one does not disturb the other.
-BOARD_BYTES_PER_MEMBER = 256
 _CLAIMED, _FINISHED = 0, 128
 _PATIENCE = 32  # pauses before taking over a slice
 

@@ -1,49 +1,20 @@
 """The thread pool's native side: sharing out a job's tasks, and waiting for the next job.
 
-A job is a `Job` followed by its tasks, each an 8-byte claim flag and then a kernel's arguments.
 Whoever claims a task runs it, so a job never waits for a thread that has not started.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from jitgen.asm.arguments import layout
 from jitgen.asm.assembler import Arguments, Assembler, Kernel, Loop
 from jitgen.asm.operands import Label, Memory
 from jitgen.asm.scalars import Int, Source
 from jitgen.isa import Isa
+from jitgen.kernels.system.jobs import CLAIM_BYTES, MAILBOX_BYTES, Job, Mailbox, PoolState
 
-CLAIM_BYTES = 8
-MAILBOX_BYTES = 128  # two cache lines, which CPUs fetch in pairs
 _PAUSES_PER_YIELD = 128
 _IDLE_PAUSES = 4096  # about 0.1 ms
-
-
-class Job(NamedTuple):
-    function: int
-    tasks: int
-    task_bytes: int  # with the claim flag
-    threads: int
-    arrivals: int = 0
-
-
-class PoolState(NamedTuple):
-    """It takes the place of a mailbox, and the workers' follow it."""
-
-    yield_function: int
-    release_lock: int
-    busy: int = 0
-
-
-class Mailbox(NamedTuple):
-    member: int  # the caller is member 0
-    yield_function: int
-    acquire_lock: int
-    alarm: int  # a lock, which the worker sleeps on
-    asleep: int = 0  # whoever clears this for a sleeping worker releases the alarm
-    posted: int = 0
-    finished: int = 0
 
 
 @contextmanager

@@ -93,7 +93,7 @@ def summary() -> str:
     while not os.path.exists(nearest):
         nearest = os.path.dirname(nearest)
     note = "" if os.access(nearest, os.W_OK) else "; not writable"
-    held = f"{len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {MAX_BYTES // 2**20} MB"
+    held = f"{len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {MAX_BYTES // 2**20} MB"
     return f"{location} ({held}{note})"
 
 

@@ -10,8 +10,14 @@ import numpy as np
 
 from jitgen.asm.abi import MOST_ARGUMENTS
 from jitgen.asm.arguments import FIELD_BYTES, layout
-from jitgen.kernels.system import launcher
-from jitgen.kernels.system.launcher import Command, Operation
+from jitgen.kernels.system.launcher_commands import (
+    FRAME_ADDRESS,
+    INPUT,
+    MORE_ARGUMENTS,
+    ZERO,
+    Command,
+    Operation,
+)
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.symbols import UNBOUNDED, Symbol, Term, Trace
 
@@ -22,7 +28,7 @@ MEMMOVE, MEMSET = (
 _COMMAND_BYTES = layout(Command).size
 _LINK = Command._fields.index("link")
 _GUARDS = Operation.EQUAL, Operation.UNEQUAL, Operation.LESS
-_UNUSED = launcher.MORE_ARGUMENTS + MOST_ARGUMENTS  # takes the results that nobody reads
+_UNUSED = MORE_ARGUMENTS + MOST_ARGUMENTS  # takes the results that nobody reads
 
 
 class UnrecordableError(Exception):
@@ -47,10 +53,10 @@ class Script:
         self.on_failure = Place()  # where the commands added from now on link to
         self.kept: list[object] = []
         self._trace, self._frame_words = trace, frame_words
-        self._operands = {trace.input: (launcher.INPUT, 1, 0)}  # each term's word, scale and offset
+        self._operands = {trace.input: (INPUT, 1, 0)}  # each term's word, scale and offset
         self._commands: list[tuple[Any, ...]] = []
         self._free = _UNUSED + 1
-        self._frame = self._symbol_of(launcher.FRAME_ADDRESS)
+        self._frame = self._symbol_of(FRAME_ADDRESS)
         if prologue:  # it supplies what the guards read, and is the same for all of a tree
             prologue(self)
         for guard in trace.guards:
@@ -83,7 +89,7 @@ class Script:
     def settled(self, value: int) -> int:
         """The same value, as an operand that takes no arithmetic and so cannot overflow."""
         word, scale, offset = self._operand(value)
-        if word in (launcher.ZERO, launcher.FRAME_ADDRESS) or (scale, offset) == (1, 0):
+        if word in (ZERO, FRAME_ADDRESS) or (scale, offset) == (1, 0):
             return value
         return self.result(Operation.ADD, value, 0)
 
@@ -132,13 +138,13 @@ class Script:
     def _call(self, target: int, function: int, first: int = 0, *more: int) -> None:
         for value in (first, *more):  # computing one may take a call of its own
             self._operand(value)
-        for word, value in enumerate(more, launcher.MORE_ARGUMENTS):
+        for word, value in enumerate(more, MORE_ARGUMENTS):
             self.add(Operation.ADD, value, 0, word)
         self.add(Operation.CALL, function, first, target)
 
     def _operand(self, value: Any) -> tuple[int, int, int]:
         if type(value) is not Symbol:
-            return launcher.ZERO, 0, value
+            return ZERO, 0, value
         pending = [value.term]  # a long chain of terms would be too deep for recursion
         while pending:
             if (term := pending[-1]) in self._operands:

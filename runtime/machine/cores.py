@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -66,7 +65,9 @@ def _mounts(root: Path) -> Iterator[_Mount]:
 
 
 def _unescaped(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
+    """Every backslash starts three octal digits."""
+    first, *escaped = path.split("\\")
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in escaped)
 
 
 def _read(path: Path) -> str:

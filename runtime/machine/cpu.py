@@ -5,11 +5,16 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitgen.kernels.system import cpuid
+from jitgen.deferred import DeferredModule
 from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.native import ffi
+
+if TYPE_CHECKING:
+    from jitgen.kernels.system import cpuid
+else:
+    cpuid = DeferredModule("jitgen.kernels.system.cpuid")
 
 Query = Callable[[int, int], tuple[int, ...]]
 

@@ -1,19 +1,18 @@
 """Kernels kept on disk, so that a later process need not generate them or import an encoder."""
 
-import gc
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from types import FunctionType, NoneType
 from typing import Any, TypeVar
 
-from jitgen import _setup_lock
+from jitgen import _collector_paused, _setup_lock
 from jitgen.asm.abi import HOST_ABI, Abi, active_abi, use_abi
 from jitgen.asm.encoding import encoder_name
 from jitgen.asm.program import Kernel, PlacedStatement, Program
+from jitgen.deferred import DeferredFunction
 from jitgen.expr.graph import Node, ordered
 from jitgen.isa import SSE41, Isa
 from jitgen.runtime.machine import cache_folder, fingerprint
@@ -33,7 +32,7 @@ class _NotStorableError(Exception):
 def fetch(generate: Generator[Config], config: Config, isa: Isa) -> tuple[Kernel, bool]:
     """A kernel, and whether it had to be generated. Hold `_setup_lock`."""
     key = _key(generate, config, isa) if cache_folder.path() else None
-    if key and _source_is_current(len(sys.modules)) and (entry := cache_folder.read(key)):
+    if key and fingerprint.imports_are_current() and (entry := cache_folder.read(key)):
         name, layout, code = entry.split(b"\0", 2)
         statements = partial(_regenerate, generate, config, isa, active_abi.get(), code)
         program = Program(name.decode(), isa.name, encoder_name(), code, statements)
@@ -50,24 +49,6 @@ def system_function(generate: Generator[Any], config: object = None) -> Function
     """One of the runtime's own kernels. It runs natively on any CPU, and its caller keeps it."""
     with _setup_lock, use_abi(HOST_ABI):
         return Function(fetch(generate, config, SSE41)[0])
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A kernel's many small objects set off full collections, which doubled a model's first run."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@lru_cache(maxsize=1)
-def _source_is_current(imported_modules: int) -> bool:
-    """Asked again after each import, which could have read newer source."""
-    return fingerprint.is_current()
 
 
 def _key(generate: Generator[Config], config: Config, isa: Isa) -> bytes | None:
@@ -92,6 +73,8 @@ def _describe(value: Any) -> str:
         return f"{{{', '.join(sorted(map(_describe, value)))}}}"
     if kind is FunctionType:
         return _own_name(value)
+    if kind is DeferredFunction and fingerprint.covers(value.module):
+        return f"{value.module}.{value.name}"
     name = _own_name(kind)
     if kind is Node and any(node.op == "opaque" for node in ordered([value])):
         raise _NotStorableError

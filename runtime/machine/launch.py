@@ -11,9 +11,11 @@ import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitgen import _setup_lock
+from jitgen.deferred import DeferredModule
+from jitgen.kernels.system.launcher_commands import LauncherConfig
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.cache import forget_plans, plan_caches
 from jitgen.runtime.machine.disk_cache import system_function
@@ -21,6 +23,11 @@ from jitgen.runtime.machine.dispatch import chosen_target, target
 from jitgen.runtime.machine.steps import Steps
 from jitgen.runtime.machine.threads import hosts
 from jitgen.runtime.machine.tracing import observers
+
+if TYPE_CHECKING:
+    from jitgen.kernels.system import launcher
+else:
+    launcher = DeferredModule("jitgen.kernels.system.launcher")
 
 Planner = Callable[..., Any]
 
@@ -139,11 +146,10 @@ def _builtin(commands: object) -> Callable[..., Any]:
 
 @cache
 def _method_definition() -> int:
-    from jitgen.kernels.system import launcher
     from jitgen.runtime.machine.objects import HEADER
     from jitgen.runtime.machine.python_recording import FRAME_WORDS
 
-    function = system_function(launcher.generate, launcher.LauncherConfig(FRAME_WORDS, HEADER))
+    function = system_function(launcher.generate, LauncherConfig(FRAME_WORDS, HEADER))
     name = ctypes.create_string_buffer(b"launch")
     definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), function.address, _METH_VARARGS, 0)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((function, name, definition)))  # never freed

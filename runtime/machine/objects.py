@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitgen.asm.arguments import FIELD_BYTES
-from jitgen.kernels.system.launcher import Operation
+from jitgen.kernels.system.launcher_commands import Operation
 from jitgen.runtime.machine.commands import Place, Script
 from jitgen.runtime.machine.native import python_function
 from jitgen.runtime.machine.steps import Held, View, view_of_float

@@ -4,15 +4,21 @@ import ctypes
 import mmap
 import sys
 import threading
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jitgen import _setup_lock
-from jitgen.kernels.system import workers
-from jitgen.kernels.system.workers import MAILBOX_BYTES, Mailbox, PoolState
+from jitgen.deferred import DeferredModule
+from jitgen.kernels.system.jobs import MAILBOX_BYTES, Mailbox, PoolState
 from jitgen.runtime.machine import arrays
 from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.native import NativeCall, call_native, python_function
+
+if TYPE_CHECKING:
+    from jitgen.kernels.system import workers
+else:
+    workers = DeferredModule("jitgen.kernels.system.workers")
 
 MAX_THREADS = 256
 _ROOM_FOR_A_THREAD = 2**26  # bytes: its stack, with plenty to spare

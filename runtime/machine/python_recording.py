@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitgen.isa import CACHE_LINE
-from jitgen.kernels.system.launcher import Operation
+from jitgen.kernels.system.launcher_commands import Operation
 from jitgen.runtime.machine import arrays, threads
 from jitgen.runtime.machine.commands import (
     Place,

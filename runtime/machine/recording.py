@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jitgen.kernels.system import workers
-from jitgen.kernels.system.launcher import Operation
+from jitgen.kernels.system import jobs
+from jitgen.kernels.system.launcher_commands import Operation
 from jitgen.runtime.machine import threads, tuning
 from jitgen.runtime.machine.commands import (
     MEMMOVE,
@@ -77,8 +77,8 @@ class Recording(Steps):
         if count <= 1:
             self._work += [(function.address, self._table(task)) for task in words]
         else:
-            header = workers.Job(
-                function.address, len(tasks), workers.CLAIM_BYTES + len(examples[0]), count
+            header = jobs.Job(
+                function.address, len(tasks), jobs.CLAIM_BYTES + len(examples[0]), count
             )
             job = self._table([*header, *(word for task in words for word in (0, *task))])
             self._work.append(threads.sharing(job, count, self._hosts))

@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
-from jitgen.kernels.system.launcher import Operation
+from jitgen.kernels.system.launcher_commands import Operation
 
 _MOST_GUARDS = 1024
 

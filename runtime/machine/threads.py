@@ -6,19 +6,25 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache
 from numbers import Integral
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitgen import _setup_lock
 from jitgen.asm.arguments import layout
-from jitgen.kernels.system import workers
+from jitgen.deferred import DeferredModule
+from jitgen.kernels.system import jobs
 from jitgen.runtime.machine import dispatch, settings, tracing
 from jitgen.runtime.machine.cores import available_cores
 from jitgen.runtime.machine.disk_cache import system_function
 from jitgen.runtime.machine.native import Function, NativeCall, call_native, ffi
 from jitgen.runtime.machine.pool import MAX_THREADS, Pool
 
-_UNCLAIMED = bytes(workers.CLAIM_BYTES)
-_pack_job = layout(workers.Job).pack
+if TYPE_CHECKING:
+    from jitgen.kernels.system import workers
+else:
+    workers = DeferredModule("jitgen.kernels.system.workers")
+
+_UNCLAIMED = bytes(jobs.CLAIM_BYTES)
+_pack_job = layout(jobs.Job).pack
 
 
 class Hosts(NamedTuple):

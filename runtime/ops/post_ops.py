@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 from jitgen.expr.graph import Node
 from jitgen.expr.post_ops import BINARY, ELTWISE, OPERAND, VALUE, PostOpGraph, accumulate, compose
 from jitgen.runtime.machine.arrays import Array
-from jitgen.runtime.ops.axes import Shape, strides_over
 from jitgen.runtime.ops.checks import as_float, real_array
 
 MAX_POST_OPS = 32
@@ -153,16 +152,6 @@ def operands_of(steps: Sequence[PostOp]) -> tuple[Array, ...]:
         elif isinstance(step, Traced):
             arrays += step.operands
     return tuple([np.asarray(array, np.float32) for array in arrays])
-
-
-def operand_strides(shape: Shape, own: Shape, strides: Shape) -> Shape:
-    """A Binary operand's byte strides over a result of this shape: 0 where it repeats."""
-    if (broadcast := strides_over(shape, own, strides)) is None:
-        raise ValueError(
-            f"post_ops has a Binary operand of shape {own}, which does not broadcast to the "
-            f"result's shape {shape}"
-        )
-    return broadcast
 
 
 def _check_name(kind: str, name: object, valid: Collection[str]) -> None:

@@ -12,7 +12,8 @@ from jitgen.dtypes import F64
 from jitgen.expr import elements
 from jitgen.expr.elements import Elements
 from jitgen.expr.graph import VARIABLE, Node, ordered
-from jitgen.expr.lower import LONG_CHAIN, Binding, Lowering
+from jitgen.expr.lower import Binding, Lowering
+from jitgen.expr.ops import LONG_CHAIN
 from jitgen.kernels.loops.nest.access import Access
 from jitgen.kernels.loops.nest.config import (
     REDUCE,

@@ -10,7 +10,7 @@ from jitgen.asm.assembler import Assembler
 from jitgen.asm.operands import Memory
 from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F32, F64, S64, U64, DType
-from jitgen.expr.lower import LONG_CHAIN
+from jitgen.expr.ops import LONG_CHAIN
 from jitgen.expr.post_ops import PostOpGraph
 from jitgen.kernels.loops.reduce import states
 from jitgen.kernels.loops.reduce.config import (

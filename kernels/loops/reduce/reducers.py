@@ -2,12 +2,18 @@
 
 import math
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 
+from jitgen.deferred import DeferredModule
 from jitgen.dtypes import F32, S32, S64, DType
 from jitgen.expr import ops
 from jitgen.expr.graph import Node
-from jitgen.kernels.loops.reduce import extended
 from jitgen.kernels.loops.reduce.reducer import RangeErrors, Reducer, Words, define
+
+if TYPE_CHECKING:
+    from jitgen.kernels.loops.reduce import extended
+else:
+    extended = DeferredModule("jitgen.kernels.loops.reduce.extended")
 
 _BOTH_ENDS = RangeErrors.OVERFLOW | RangeErrors.UNDERFLOW
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from jitgen.dtypes import S32, S64
 from jitgen.expr import ops
 from jitgen.expr.graph import Node, ordered, substitute
-from jitgen.expr.lower import LONG_CHAIN
+from jitgen.expr.ops import LONG_CHAIN
 from jitgen.expr.rewrite import quotient_by_reciprocal
 from jitgen.kernels.loops.nest.config import (
     BLOCK_STEPS,

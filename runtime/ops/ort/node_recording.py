@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jitgen.kernels.system.launcher import Operation
+from jitgen.kernels.system.launcher_commands import Operation
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.commands import Branch, Place, Script
 from jitgen.runtime.machine.steps import Held, View, c_strides

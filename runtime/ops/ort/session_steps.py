@@ -8,7 +8,7 @@ import numpy as np
 
 from jitgen.asm.arguments import FIELD_BYTES
 from jitgen.isa import CACHE_LINE
-from jitgen.kernels.system.launcher import LauncherConfig, Operation
+from jitgen.kernels.system.launcher_commands import LauncherConfig, Operation
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.commands import Place, Script
 from jitgen.runtime.machine.recording import Recording

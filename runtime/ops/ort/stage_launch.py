@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from jitgen.asm.arguments import FIELD_BYTES
-from jitgen.kernels.system.launcher import Operation
+from jitgen.kernels.system.launcher_commands import Operation
 from jitgen.runtime.machine import threads
 from jitgen.runtime.machine.arrays import address
 from jitgen.runtime.machine.commands import Script

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen import _setup_lock
+from jitgen.deferred import DeferredFunction
 from jitgen.expr.post_ops import NO_POST_OPS
-from jitgen.expr.tracing import TraceError, Tracer
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.ops.checks import as_float
-from jitgen.runtime.ops.post_ops import PostOp, check
 from jitgen.runtime.ops.reduce import reductions
 from jitgen.runtime.ops.reduce.arguments import (
     AxisLike,
@@ -29,6 +29,11 @@ from jitgen.runtime.ops.reduce.arguments import (
 from jitgen.runtime.ops.reduce.array_likes import elements_of
 from jitgen.runtime.ops.reduce.plan import launch_for, new_launch
 from jitgen.runtime.ops.reduce.recipe import Options, recipe_for
+
+if TYPE_CHECKING:
+    from jitgen.runtime.ops.post_ops import PostOp, check
+else:
+    PostOp, check = Any, DeferredFunction("jitgen.runtime.ops.post_ops", "check")
 
 _NOT_GIVEN: Sequence[PostOp] = ()
 
@@ -51,7 +56,7 @@ def sum(
 ) -> Any:
     """`numpy.sum`, as accurate as pairwise summation on every axis."""
     if type(a) is not ndarray or where is not True:
-        if where is not True or isinstance(a, Tracer):
+        if where is not True or _is_traced(a):
             return _fused(
                 "sum", (a, None, axis, dtype, keepdims, initial, where), out, out_dtype, post_ops
             )
@@ -74,7 +79,7 @@ def mean(
 ) -> Any:
     """`numpy.mean`. It is finite even where the sum would overflow."""
     if type(a) is not ndarray or where is not True:
-        if where is not True or isinstance(a, Tracer):
+        if where is not True or _is_traced(a):
             return _fused("mean", (a, None, axis, dtype, keepdims, where), out, out_dtype, post_ops)
         a = elements_of(a, np.mean, axis=axis)
     if dtype is out_dtype is None and post_ops is _NOT_GIVEN:
@@ -96,7 +101,7 @@ def prod(
 ) -> Any:
     """`numpy.prod`. Only the result itself can overflow or underflow."""
     if type(a) is not ndarray or where is not True:
-        if where is not True or isinstance(a, Tracer):
+        if where is not True or _is_traced(a):
             return _fused(
                 "prod", (a, None, axis, dtype, keepdims, initial, where), out, out_dtype, post_ops
             )
@@ -119,7 +124,7 @@ def max(
 ) -> Any:
     """`numpy.max`. Any NaN makes its result NaN."""
     if type(a) is not ndarray or where is not True:
-        if where is not True or isinstance(a, Tracer):
+        if where is not True or _is_traced(a):
             return _fused(
                 "max", (a, None, axis, keepdims, initial, where), out, out_dtype, post_ops
             )
@@ -142,7 +147,7 @@ def min(
 ) -> Any:
     """`numpy.min`. Any NaN makes its result NaN."""
     if type(a) is not ndarray or where is not True:
-        if where is not True or isinstance(a, Tracer):
+        if where is not True or _is_traced(a):
             return _fused(
                 "min", (a, None, axis, keepdims, initial, where), out, out_dtype, post_ops
             )
@@ -169,7 +174,7 @@ def vector_norm(
     if not ord > 0:
         raise ValueError(f"ord must be a positive number or inf; got {ord!r}")
     if type(a) is not ndarray or where is not True:
-        if where is not True or isinstance(a, Tracer):
+        if where is not True or _is_traced(a):
             return _fused(
                 "vector_norm", (a, None, axis, keepdims, ord, where), out, out_dtype, post_ops
             )
@@ -180,16 +185,22 @@ def vector_norm(
     return _reduce(norm, a, axis, None, out, keepdims, None, out_dtype, post_ops)
 
 
+def _is_traced(value: object) -> bool:
+    """Nothing is, until `jit` or a post-op has imported the tracer."""
+    return isinstance(value, getattr(sys.modules.get("jitgen.expr.tracing"), "Tracer", ()))
+
+
 def _fused(
     name: str, arguments: tuple[Any, ...], out: Any, out_dtype: Any, post_ops: Sequence[PostOp]
 ) -> Any:
     with _setup_lock:
+        from jitgen.expr.tracing import TraceError
         from jitgen.runtime.ops.reduce.statistics import FUSED
 
     result = FUSED[name](*arguments)
     if out is out_dtype is None and post_ops is _NOT_GIVEN:
         return result
-    if isinstance(result, Tracer):
+    if _is_traced(result):
         raise TraceError(f"out, out_dtype or post_ops of {name}", "write them with NumPy")
     elements = np.asarray(result)  # each is left to finish
     return _reduce(reductions.MAX, elements, (), None, out, False, None, out_dtype, post_ops)

@@ -1,6 +1,8 @@
 """A reduction as runs of the kernel: one, or several that pass on partial results in scratch."""
 
-from jitgen.kernels.loops.reduce import kernel
+from typing import TYPE_CHECKING
+
+from jitgen.deferred import DeferredModule
 from jitgen.kernels.loops.reduce.config import Elements, Output, ReduceArguments, ReduceConfig
 from jitgen.kernels.loops.reduce.reducer import Reducer
 from jitgen.runtime.machine import cache, dispatch
@@ -11,6 +13,11 @@ from jitgen.runtime.ops.reduce import geometry
 from jitgen.runtime.ops.reduce.geometry import Problem
 from jitgen.runtime.ops.reduce.recipe import Recipe
 from jitgen.runtime.ops.reduce.schedule import schedule
+
+if TYPE_CHECKING:
+    from jitgen.kernels.loops.reduce import kernel
+else:
+    kernel = DeferredModule("jitgen.kernels.loops.reduce.kernel")
 
 _COSTLY = 8  # how many times as long as a sum a costly reducer takes
 

@@ -12,8 +12,7 @@ from jitgen.runtime.machine import cache
 from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.machine.launch import Launch
 from jitgen.runtime.machine.steps import Steps, View
-from jitgen.runtime.ops.axes import Axis, Shape, by_distance, empty_in_order, overlap
-from jitgen.runtime.ops.post_ops import operand_strides
+from jitgen.runtime.ops.axes import Axis, Shape, by_distance, empty_in_order, overlap, strides_over
 from jitgen.runtime.ops.reduce.arguments import Axes
 from jitgen.runtime.ops.reduce.geometry import Problem
 from jitgen.runtime.ops.reduce.passes import Passes
@@ -70,7 +69,7 @@ def _plan(
             steps.before(
                 warnings.warn, f"{reduction.name.capitalize()} of empty slice", RuntimeWarning
             )
-    inputs = [operand_strides(shape, operand.shape, operand.strides) for operand in operands]
+    inputs = [_operand_strides(shape, operand.shape, operand.strides) for operand in operands]
 
     read = a, *operands
     if out is not None and out.dtype == recipe.written and not any(overlap(out, x) for x in read):
@@ -118,3 +117,13 @@ def reduced_axes(reduction: Reduction, axis: Axes, ndim: int) -> Shape:
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis must name each axis at most once; got {axis}")
     return axes
+
+
+def _operand_strides(shape: Shape, own: Shape, strides: Shape) -> Shape:
+    """A Binary operand's byte strides over a result of this shape: 0 where it repeats."""
+    if (broadcast := strides_over(shape, own, strides)) is None:
+        raise ValueError(
+            f"post_ops has a Binary operand of shape {own}, which does not broadcast to the "
+            f"result's shape {shape}"
+        )
+    return broadcast

@@ -6,13 +6,19 @@ The extended reducers are built only when the others have overflowed.
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jitgen.deferred import DeferredModule
 from jitgen.dtypes import F32, F64, S64, U64, DType
-from jitgen.kernels.loops.reduce import extended, reducers
+from jitgen.kernels.loops.reduce import reducers
 from jitgen.kernels.loops.reduce.reducer import Reducer
+
+if TYPE_CHECKING:
+    from jitgen.kernels.loops.reduce import extended
+else:
+    extended = DeferredModule("jitgen.kernels.loops.reduce.extended")
 
 NumpyType = np.dtype[Any]
 

@@ -18,7 +18,7 @@ from jitgen.kernels.gemm.matrix import round_up
 from jitgen.kernels.rnn import backward, backward_products
 from jitgen.kernels.rnn.backward import BackwardArguments, BackwardConfig
 from jitgen.kernels.rnn.config import CellConfig, Product
-from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
+from jitgen.kernels.system.jobs import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import cache, dispatch, threads, tuning
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target

@@ -9,19 +9,18 @@ from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.random import default_rng
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitgen.dtypes import S8, U8
-from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array
+from jitgen.runtime.machine.arrays import Array
 from jitgen.runtime.ops.checks import as_float, flag
 from jitgen.runtime.ops.rnn import core, pullback, quantize, state_dict
+from jitgen.runtime.ops.rnn.initial import initial_weights
 from jitgen.runtime.ops.rnn.inputs import States
 from jitgen.runtime.ops.rnn.launches import Launches, are_arrays
 from jitgen.runtime.ops.rnn.spec import Spec, make_spec, type_named
 from jitgen.runtime.ops.rnn.state_dict import StateDict
 from jitgen.runtime.ops.rnn.stream import Stream
-from jitgen.runtime.ops.rnn.weights import Weights
 
 _PICKLE_VERSION = 1
 
@@ -75,7 +74,7 @@ class _Layer:
 
     def _start(self, spec: Spec, rng: np.random.Generator | int | None) -> None:
         # One attribute holds the parameters and all that is derived from them, so none goes stale.
-        self._launches = Launches(_initial_weights(spec, _generator(rng)))
+        self._launches = Launches(initial_weights(spec, rng))
 
     def __init_subclass__(cls) -> None:
         """Have `help` and `inspect.signature` show a cell's options, not `**cell_options`."""
@@ -245,31 +244,6 @@ class _Layer:
         spec = self._make_spec(**state["arguments"])
         self._launches = Launches(state_dict.load(spec, state["parameters"]))
         vars(self).update(state["attributes"])
-
-
-def _generator(rng: np.random.Generator | int | None) -> np.random.Generator:
-    try:
-        return default_rng(rng)
-    except (TypeError, ValueError) as error:
-        raise type(error)(
-            f"rng must be a Generator, a seed from 0 up or None; got {rng!r}"
-        ) from None
-
-
-def _initial_weights(spec: Spec, rng: np.random.Generator) -> Weights:
-    bound = np.float32(spec.cell.units**-0.5)
-    parameters = {
-        name: (2 * rng.random(shape, np.float32) - 1) * bound
-        for name, shape in spec.parameter_shapes().items()
-    }
-    if spec.activations:
-        unit = quantize.covering(quantize.UNIT_RANGE, spec.activations)
-        operands = dict.fromkeys(quantize.operand_names(spec), unit)
-        return Weights(
-            spec, quantize.quantized_parameters(spec, parameters, operands, per_channel=True)
-        )
-    dtype = NUMPY_TYPES[spec.cell.weights]
-    return Weights(spec, {name: p.astype(dtype, copy=False) for name, p in parameters.items()})
 
 
 class RNN(_Layer):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from jitgen.kernels.rnn.batch import ROW_ENTRY_BYTES
+from jitgen.kernels.rnn.arguments import ROW_ENTRY_BYTES
 from jitgen.runtime.machine.arrays import Array, address
 
 _ENDLESS = 2**62

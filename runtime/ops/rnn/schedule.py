@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from jitgen.isa import Isa
-from jitgen.kernels.gemm import weight_gradient
+from jitgen.kernels.gemm.matrix import GRADIENT_ROWS
 from jitgen.kernels.rnn.config import CellConfig
 from jitgen.runtime.machine import tuning
 from jitgen.runtime.machine.symbols import smaller
@@ -81,7 +81,7 @@ def backward_schedule(cell: CellConfig, isa: Isa, rows: int, threads: int) -> Sc
     if light and rows >= _FEW_ROWS:
         groups += groups % 2
     group_rows = -(-rows // groups)
-    chunk_steps = max(1, weight_gradient.USUAL_ROWS // group_rows)
+    chunk_steps = max(1, GRADIENT_ROWS // group_rows)
     at_once = min(threads, groups, MOST_PARTIALS) if light else 1
     members = _members(cell, isa, group_rows, threads // at_once)
     slice_steps = _slice_steps(cell, group_rows, passes=2)

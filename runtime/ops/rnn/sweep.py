@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from jitgen.deferred import DeferredModule
 from jitgen.dtypes import F32, DType
 from jitgen.isa import CACHE_LINE
-from jitgen.kernels.rnn import forward, forward_products
-from jitgen.kernels.rnn.forward import ForwardArguments, ForwardConfig
-from jitgen.kernels.system.team import BOARD_BYTES_PER_MEMBER
+from jitgen.kernels.rnn.arguments import ForwardArguments, ForwardConfig, scratch_slot_bytes
+from jitgen.kernels.system.jobs import BOARD_BYTES_PER_MEMBER
 from jitgen.runtime.machine import cache, dispatch, threads, tuning
 from jitgen.runtime.machine.arrays import Array, address
 from jitgen.runtime.machine.dispatch import Target
@@ -22,6 +22,11 @@ from jitgen.runtime.ops.rnn.rows import RowOrder
 from jitgen.runtime.ops.rnn.schedule import Schedule, forward_schedule, step_cost, waves
 from jitgen.runtime.ops.rnn.spec import Spec
 from jitgen.runtime.ops.rnn.weights import Weights
+
+if TYPE_CHECKING:
+    from jitgen.kernels.rnn import forward
+else:
+    forward = DeferredModule("jitgen.kernels.rnn.forward")
 
 
 class SequenceAt(NamedTuple):
@@ -263,7 +268,7 @@ def _scheduled(
     own = schedule(single_step, worth)
     team = any(s.members > 1 for s in (own, schedule(True, first), schedule(False, available)))
     function = cache.load(forward.generate, config._replace(team=team), target)
-    return _Scheduled(function, own, team, forward_products.slot_bytes(config.cell, target.isa))
+    return _Scheduled(function, own, team, scratch_slot_bytes(config.cell, target.isa))
 
 
 def _aligned(count: int, size: int) -> int:

@@ -2,21 +2,26 @@
 
 from collections.abc import Mapping
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jitgen.asm.arguments import layout
+from jitgen.deferred import DeferredModule
 from jitgen.dtypes import F32, S8
-from jitgen.kernels.gemm import packing
-from jitgen.kernels.gemm.matrix import round_up
+from jitgen.kernels.gemm.matrix import PackConfig, round_up, staging_bytes
+from jitgen.kernels.rnn.arguments import CellEntry, ProductEntry
 from jitgen.kernels.rnn.config import CellConfig, Product
-from jitgen.kernels.rnn.forward_products import CellEntry, ProductEntry
 from jitgen.runtime.machine import arrays, cache, threads, tuning
 from jitgen.runtime.machine.arrays import NUMPY_TYPES, Array, address
 from jitgen.runtime.machine.dispatch import Target
 from jitgen.runtime.machine.native import Function
 from jitgen.runtime.ops.rnn.spec import Spec, suffix
+
+if TYPE_CHECKING:
+    from jitgen.kernels.gemm import packing
+else:
+    packing = DeferredModule("jitgen.kernels.gemm.packing")
 
 # Packing costs about as much as it saves on this many rows' products,
 _UNPACKED_SLOTS = 32
@@ -172,13 +177,13 @@ def _packing(cell: CellConfig, name: str, transposed: bool, target: Target, coun
     parts = tuning.threads_worth(2 * matrix.nbytes, count)
     shares = [*pairwise(matrix.panels * part // parts for part in range(parts + 1))]
     blocks = [*map(matrix.block, range(matrix.block_count))]
-    stage_bytes = max(packing.stage_bytes(block.matrix) for block in blocks)
+    stage_bytes = max(staging_bytes(block.matrix) for block in blocks)
     tasks: list[list[Any]] = []
     for block, start, offset, _ in blocks:
         source = start * (row_bytes if transposed else cell.weights.size)
         common = source, row_bytes, offset, block.depth, block.columns, block.panel_bytes
         tasks.append([(*common, *share, n * stage_bytes) for n, share in enumerate(shares)])
-    config = packing.PackConfig(matrix.format, columns_first=not transposed)
+    config = PackConfig(matrix.format, columns_first=not transposed)
     function = cache.load(packing.generate, config, target)
     return _Packing(function, matrix.nbytes, parts * stage_bytes, tasks)
 

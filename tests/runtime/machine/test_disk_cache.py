@@ -14,6 +14,7 @@ import pytest
 
 from jitgen import __main__ as command
 from jitgen.asm.abi import ABIS, use_abi
+from jitgen.deferred import DeferredModule
 from jitgen.expr import ops
 from jitgen.expr.graph import variable
 from jitgen.isa import AVX2, SSE41
@@ -29,7 +30,8 @@ def folder(tmp_path, monkeypatch):
     """Where this process's cache is, for one test. It does not exist yet."""
     monkeypatch.setattr(cache_folder, "path", lambda: str(tmp_path / "kernels"))
     monkeypatch.setattr(fingerprint, "is_current", lambda: True)
-    monkeypatch.setattr(disk_cache, "_source_is_current", lambda _: True)
+    monkeypatch.setattr(fingerprint, "imports_are_current", lambda: True)
+    monkeypatch.setattr(fingerprint, "digest", lambda: "the source")
     return tmp_path / "kernels"
 
 
@@ -113,6 +115,31 @@ def test_edited_source_finds_nothing_and_a_process_that_it_outdates_stores_nothi
 
     first = entries_after()
     assert first and [entries_after(edit), entries_after()] == [first, 2 * first]
+
+
+def test_a_second_process_imports_no_generator_and_reads_no_source(tmp_path):
+    source = """
+        import sys
+        import numpy as np
+        import jitgen
+
+        opened = []
+        sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
+        x = np.ones((3, 2, 5), np.float32)
+        jitgen.sum(x), jitgen.LSTM(5, 7)(x)
+        slow = "jitgen.asm.assembler", "jitgen.simd", "fractions", "numpy.random"
+        was_read = any(path.endswith("simd/vectors.py") for path in opened)
+        print(was_read, sum(name in sys.modules for name in slow))
+    """
+    first, second = (in_a_process(source, tmp_path / "cache") for _ in range(2))
+    assert first.startswith("True") and second == "False 0"
+
+
+def test_a_deferred_generator_has_the_real_ones_key():
+    deferred = DeferredModule(cpuid.__name__).generate
+    key = disk_cache._key(cpuid.generate, 1, SSE41)
+    assert key and disk_cache._key(deferred, 1, SSE41) == key
+    assert disk_cache._key(DeferredModule(__name__).is_generated, 1, SSE41) is None
 
 
 def test_the_key_covers_config_isa_abi_and_encoder(folder, monkeypatch):
@@ -259,11 +286,11 @@ def test_info_shows_the_cache_and_clear_empties_it(folder, monkeypatch, capsys):
         return capsys.readouterr().out.splitlines()[-1]
 
     monkeypatch.setattr("cpuinfo.get_cpu_info", dict)
-    assert run("cache", "clear") == f"Removed 0 kernels from {folder}"
+    assert run("cache", "clear") == f"Removed 0 entries from {folder}"
     is_generated(), is_generated("XGETBV")
     (folder / "notes.txt").write_text("not an entry")
-    assert run("info") == f"disk cache: {folder} (2 kernels, 0.0 of 64 MB)"
-    assert run("cache", "clear") == f"Removed 2 kernels from {folder}"
+    assert run("info") == f"disk cache: {folder} (2 entries, 0.0 of 64 MB)"
+    assert run("cache", "clear") == f"Removed 2 entries from {folder}"
     assert [file.name for file in folder.iterdir()] == ["notes.txt"] and is_generated()
     monkeypatch.setattr(cache_folder, "path", lambda: None)
     assert run("info") == "disk cache: off" and "is off" in run("cache", "clear")

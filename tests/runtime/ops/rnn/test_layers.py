@@ -11,7 +11,7 @@ import pytest
 
 import jitgen
 from jitgen import AUGRU, GRU, LSTM, RNN
-from jitgen.kernels.system.launcher import Command, Operation
+from jitgen.kernels.system.launcher_commands import Command, Operation
 from jitgen.runtime.machine import tuning
 from jitgen.runtime.machine.native import python_function
 from jitgen.runtime.machine.steps import Steps
