@@ -233,9 +233,9 @@ def _to_the_chosen(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
 
 minimum = _binary("minimum", extremes.minimum, _to_the_chosen, cost=3, kinds=_ANY)
 maximum = _binary("maximum", extremes.maximum, _to_the_chosen, cost=3, kinds=_ANY)
-fast_maximum = define(  # the second operand where either is NaN
-    "fast_maximum", _method("maximum"), _to_the_chosen, operands=2, kinds=_ANY
-)
+# These two give the second operand where either is NaN.
+fast_minimum = define("fast_minimum", _method("minimum"), _to_the_chosen, operands=2, kinds=_ANY)
+fast_maximum = define("fast_maximum", _method("maximum"), _to_the_chosen, operands=2, kinds=_ANY)
 clip = _function(  # the bounds are attributes
     "clip",
     lambda x, low, high: x.v.clamp(x, low, high),

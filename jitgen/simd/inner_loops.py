@@ -31,13 +31,14 @@ class _Loop(NamedTuple):
 
 
 def tighten(asm: Builder) -> None:
-    """Hold the loops' constants in spare registers, and drop needless copies."""
+    """Hold the loops' constants in spare registers, and drop needless copies and loads."""
     if len(asm.statements) > _MOST_STATEMENTS:
         return
     edit = _Edit(asm)
     for loop in _innermost_loops(asm.statements):
         if asm.isa.avx:
             edit.write_in_place(loop)
+            edit.fold_loads(loop)
         edit.hold_constants(loop)
     edit.apply()
 
@@ -92,6 +93,22 @@ class _Edit:
                 and all(self._ignores(n, target) for n in range(uses[0] + 1, position))
             ):
                 self._rename(uses[0], source, target)
+                self._dropped.add(position)
+
+    def fold_loads(self, loop: _Loop) -> None:
+        """A vector that only the next instruction reads becomes its memory operand."""
+        for position in loop.usual:
+            mnemonic, operands = self._at(position)
+            if mnemonic != "VMOVUPS" or [*map(type, operands)] != [Register, Memory]:
+                continue
+            (loaded,) = registers_in(operands[:1])
+            uses = self._uses(loaded)
+            if len(uses) != 2 or not self._are_adjacent(position, uses[1]):
+                continue
+            name, given = self._at(uses[1])
+            reads = sum(x.number == loaded.number for x in registers_in(given))
+            if _PLAIN.fullmatch(name) and given[2:3] == (loaded,) and reads == 1:
+                self._rename(uses[1], loaded, operands[1])
                 self._dropped.add(position)
 
     def hold_constants(self, loop: _Loop) -> None:
@@ -169,6 +186,10 @@ class _Edit:
             return type(statement) is not Label
         numbers = (x.number for x in registers_in(statement.operands))
         return statement.mnemonic[0] != "J" and register.number not in numbers
+
+    def _are_adjacent(self, first: int, second: int) -> bool:
+        between = self._asm.statements[first + 1 : second]
+        return first < second and not any(type(x) in (Instruction, Label) for x in between)
 
     def _uses(self, register: Register) -> list[int]:
         """A physical or pinned register counts as used everywhere."""

@@ -12,6 +12,7 @@ from tests.asm.building import assembler, finish
 
 TORCH = {
     "fast_maximum": torch.maximum,
+    "fast_minimum": torch.minimum,
     "multiply_add": lambda a, b, c: c + a * b,
     "multiply_subtract": lambda a, b, c: c - a * b,
     "equal": torch.eq,

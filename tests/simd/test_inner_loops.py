@@ -64,6 +64,20 @@ def test_a_loop_may_be_entered_in_the_middle(isa):
     assert run(asm, total) == {11 * STEPS - 10}
 
 
+def test_a_loaded_vector_is_not_read_again_after_a_store(isa):
+    v = Vectors(asm := assembler())
+    total, slot = v.zeros(), asm.local(v.width)
+    v.store(slot, v.constant(1))
+    with asm.repeat(asm.args.b):
+        total += v.load(slot)
+        twice = v.load(slot)
+        total += twice * twice
+        old = v.load(slot)
+        v.store(slot, v.constant(2))
+        total += old
+    assert run(asm, total) == {3 + (STEPS - 1) * 8}
+
+
 def test_a_fused_loop_loads_only_its_data():
     function = jitgen.jit(lambda x: 0.9 * x + 0.1)
     listing = function.listing(np.ones(100, np.float32), isa="avx2")

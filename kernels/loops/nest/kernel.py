@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jitgen.asm.assembler import Assembler, Kernel
 from jitgen.asm.operands import Label
 from jitgen.asm.scalars import Int, Integer
-from jitgen.expr.graph import CONSTANT, VARIABLE, Node, ordered
+from jitgen.expr.graph import VARIABLE, Node
 from jitgen.isa import Isa
 from jitgen.kernels.loops.nest.config import (
     BLOCK_STEPS,
@@ -20,11 +20,11 @@ from jitgen.kernels.loops.nest.config import (
     reducer_of,
     terms_of,
 )
+from jitgen.kernels.loops.nest.rows import delayed_rows, earlier_passes, further_on, next_rows
 from jitgen.kernels.loops.nest.scopes import Nest, Scope, Walk, lanes_for
 from jitgen.kernels.loops.nest.totals import Totals
 from jitgen.kernels.loops.reduce.states import State
 from jitgen.simd.inner_loops import tighten
-from jitgen.simd.loops import Array
 from jitgen.simd.vectors import Vec
 
 
@@ -34,32 +34,11 @@ def generate(config: NestConfig, isa: Isa) -> Kernel:
     targets, values = zip(*config.stores)
     for scope in _inside(Nest(asm, config).outermost(), config.loops, values, targets):
         _run_reductions(scope, values)
-        _prefetch_next_row(scope)
         for n, lowering in scope.lowered(values):
             # Every load comes before any store, so a target may be an input too.
             scope.store(n, {target: lowering.value(value) for target, value in config.stores})
     tighten(asm)
     return asm.finish()
-
-
-def _prefetch_next_row(scope: Scope) -> None:
-    """While a row that was reduced is stored, nothing else would be read from memory."""
-    nest, loops = scope.nest, scope.nest.config.loops
-    if len(loops) < 2 or not loops[-1].vector or scope.spans[0].v.tail:
-        return
-    rows, columns = (loop.axis for loop in loops[-2:])
-    nodes = ordered(value for _, value in nest.config.stores)
-    reductions = [
-        node for node in nodes if node.op == REDUCE and columns not in nest.dependence[node]
-    ]
-    for variable in nest.dependence.along(rows, reductions):
-        operand = nest.operands.get(variable)
-        if operand and operand.role is Role.ARRAY and columns in operand.contiguous:
-            next_row = Array(
-                scope.addresses[variable] + nest.stride(variable, rows), operand.stored
-            )
-            for span in scope.spans:
-                span.prefetch(next_row)
 
 
 def _inside(
@@ -75,25 +54,23 @@ def _inside(
         return
     _hoist(scope, roots)
     loop, used = loops[0], (*roots, *targets)
-    walk = Walk(scope, loop, used, lanes_for(scope.nest, scope.axes, loop, used))
-    for inner in walk.over(0, _length(scope, loop, limit)):
+    stores_rows = bool(targets) and len(loops) == 2 and loops[1].vector
+    if stores_rows and earlier_passes(scope.nest, roots, loop.axis, loops[1]) > 1:
+        bodies = delayed_rows(scope, loop, loops[1], used, lambda row: _hoist(row, roots))
+    else:
+        walk = Walk(scope, loop, used, lanes_for(scope.nest, scope.axes, loop, used))
+        upcoming = next_rows(scope, loop, roots) if targets and len(loops) == 1 else []
+        bodies = walk.over(0, _length(scope, loop, limit), upcoming)
+    for inner in bodies:
         yield from _inside(inner, loops[1:], roots, targets, limit)
 
 
 def _hoist(scope: Scope, roots: Sequence[Node]) -> None:
     """Compute as much of the roots as does not change in the loops to come."""
-    invariants = _invariants(scope, roots)
+    invariants = scope.invariants(roots)
     _run_reductions(scope, invariants)
     for n, lowering in scope.lowered(invariants):
         scope.values[n].update({node: lowering.value(node) for node in invariants})
-
-
-def _invariants(scope: Scope, roots: Sequence[Node]) -> list[Node]:
-    def is_invariant(node: Node) -> bool:
-        return scope.nest.dependence[node] <= scope.axes
-
-    found = filter(is_invariant, ordered(roots, is_invariant))
-    return [node for node in found if node.op != CONSTANT and node not in scope.values[0]]
 
 
 def _run_reductions(scope: Scope, roots: Sequence[Node]) -> None:
@@ -139,10 +116,11 @@ def _reduce(scope: Scope, group: Sequence[Node]) -> None:
     for around_last in _inside(scope, outer, terms, limit=limit):
         _hoist(around_last, terms)
         walk, length = Walk(around_last, last, terms, lanes), _length(scope, last, limit)
+        upcoming = [] if outer else next_rows(scope, last, terms) or further_on(scope, last, terms)
         # The errors of many lanes average out, so those may run twice as far.
         block = BLOCK_STEPS * (2 * lanes.step if lanes else 1) if is_blocked else 0
         for start, stop in _blocks(asm, length, block):
-            for body in walk.over(start, stop):
+            for body in walk.over(start, stop, upcoming):
                 _add_terms(body, group, totals, saved, has_lanes=bool(lanes))
             for each in (each for row in totals for each in row):
                 each.end_block()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from jitgen.asm.assembler import Assembler
@@ -11,7 +12,7 @@ from jitgen.asm.scalars import Int, Integer
 from jitgen.dtypes import F64
 from jitgen.expr import elements
 from jitgen.expr.elements import Elements
-from jitgen.expr.graph import VARIABLE, Node, ordered
+from jitgen.expr.graph import CONSTANT, VARIABLE, Node, ordered
 from jitgen.expr.lower import Binding, Lowering
 from jitgen.expr.ops import LONG_CHAIN
 from jitgen.kernels.loops.nest.access import Access
@@ -24,8 +25,9 @@ from jitgen.kernels.loops.nest.config import (
     instructions,
     reducer_of,
 )
-from jitgen.simd.loops import Span
-from jitgen.simd.vectors import Vectors
+from jitgen.simd.lanes import INTEGER_SUFFIX
+from jitgen.simd.loops import Array, Span
+from jitgen.simd.vectors import Vec, Vectors
 
 # So many vectors are worked on at once, if they take at most so many instructions each and so many
 # registers of partial results.
@@ -66,6 +68,15 @@ class Scope(NamedTuple):
     def needed(self, roots: Sequence[Node]) -> list[Node]:
         """What it takes to compute the roots, down to the values that are known here."""
         return ordered(roots, self.values[0].__contains__)
+
+    def invariants(self, roots: Sequence[Node]) -> list[Node]:
+        """The largest parts of the roots that no inner loop changes, and that are not yet known."""
+
+        def is_invariant(node: Node) -> bool:
+            return self.nest.dependence[node] <= self.axes
+
+        found = filter(is_invariant, ordered(roots, is_invariant))
+        return [node for node in found if node.op != CONSTANT and node not in self.values[0]]
 
     def access(self, variable: Node) -> Access:
         nest, axis = self.nest, self.vector_axis
@@ -119,12 +130,17 @@ class Walk:
             moving = (x for x in scope.nest.dependence.along(loop.axis, roots) if x.op == VARIABLE)
             self._addresses = {variable: scope.addresses[variable].copy() for variable in moving}
 
-    def over(self, start: Integer, stop: Int) -> Iterator[Scope]:
-        """Each stretch must start where the last one stopped, after a whole number of steps."""
+    def over(self, start: Integer, stop: Int, upcoming: Sequence[Array] = ()) -> Iterator[Scope]:
+        """Each stretch must start where the last one stopped, after a whole number of steps.
+
+        A vector loop prefetches the `upcoming` arrays as it goes.
+        """
         scope, name = self._scope, f"axis_{self._axis}"
         axes = scope.axes | {self._axis}
         if self._lanes:
             for spans in self._groups(self._lanes, start, stop, name):
+                for span, array in product(() if spans[0].v.tail else spans, upcoming):
+                    span.prefetch(array)
                 values = [dict(self._values) for _ in spans]
                 yield Scope(scope.nest, axes, scope.addresses, self._axis, spans, values)
             return
@@ -148,10 +164,15 @@ class Walk:
             yield [Span(v.first(stop - whole), whole)]
 
     def _in_all_lanes(self, v: Vectors, node: Node) -> Any:
-        scope, slot = self._scope, self._asm.local(8)
+        scope, value = self._scope, self._scope.values[0][node]
         if node.op == VARIABLE:
             return scope.access(node).broadcast(v)
-        elements.store(scope.spans[0].v, slot, scope.values[0][node], node.dtype)
+        if v.isa.avx2 and isinstance(value, Vec):
+            lanes = v.holding(value.v.dtype)
+            broadcast = "VPBROADCAST" + INTEGER_SUFFIX[lanes.dtype.size]
+            self._asm.emit(broadcast, spread := lanes.new(), value.register.resized(16))
+            return spread
+        elements.store(scope.spans[0].v, slot := self._asm.local(8), value, node.dtype)
         return elements.broadcast(v, slot, node.dtype)
 
 

@@ -26,25 +26,21 @@ class Totals:
 
     def add(self, chain: int, term: State, tail: Vectors | None) -> None:
         """Only the active lanes of a `tail` count."""
-        old = self._chains[chain]
         if self._reducer.adds_floats and tail is None:
-            (total,) = old
+            (total,) = self._chains[chain]
             total += term[0]
-            return
-        new = states.follow(self._reducer, old, term)
-        if tail is not None:
-            lanes = tail.holding(self._reducer.lanes)
-            active = lanes.active()
-            new = tuple(lanes.where(active, *choice) for choice in zip(new, old))
-        for word, value in zip(old, new):
-            word.set(value)
+        else:
+            self._join(self._reducer, chain, term, tail)
 
     def add_in_order(self, terms: Sequence[State], first: Vec | None, tail: Vectors | None) -> None:
         """For a reducer that can `follow`. The terms' last words count from `first`, if given."""
-        *words, index = states.follow_all(self._reducer, terms)
-        if first is not None:
-            index = (index.view(first.v.dtype) + first).view(index.v.dtype)
-        self.add(0, (*words, index), tail)
+        reducer = self._reducer
+        if reducer.follow_numbers and len(terms) % 2 == 0:
+            # Once the total has a lane's NaN, the cheaper way leaves that lane alone.
+            with when_any(states.any_nan([term[0] for term in terms]), "nan"):
+                self._join(reducer, 0, _first_best(reducer, terms, first), tail)
+            reducer = reducer._replace(follow=reducer.follow_numbers)
+        self._join(reducer, 0, _first_best(reducer, terms, first), tail)
 
     def add_product(self, chain: int, a: Vec, b: Vec) -> None:
         self._chains[chain][0].add_product(a, b)
@@ -78,8 +74,25 @@ class Totals:
             distance //= 2
         return state
 
+    def _join(self, reducer: Reducer, chain: int, term: State, tail: Vectors | None) -> None:
+        old = self._chains[chain]
+        new = states.follow(reducer, old, term)
+        if tail is not None:
+            lanes = tail.holding(reducer.lanes)
+            active = lanes.active()
+            new = tuple(lanes.where(active, *choice) for choice in zip(new, old))
+        for word, value in zip(old, new):
+            word.set(value)
+
     def _identity(self) -> State:
         return tuple(map(Vec.copy, states.identity(self._reducer, self._v)))
 
     def _combined(self) -> State:
         return states.combine_all(self._reducer, self._chains)
+
+
+def _first_best(reducer: Reducer, terms: Sequence[State], first: Vec | None) -> State:
+    *words, index = states.follow_all(reducer, terms)
+    if first is not None:
+        index = (index.view(first.v.dtype) + first).view(index.v.dtype)
+    return (*words, index)

@@ -38,6 +38,7 @@ class Reducer(NamedTuple):
     costly: bool
     element_words: int = 1
     follow: Words = ()  # a cheaper `combine`, where the right's elements come after the left's
+    follow_numbers: Words = ()  # a cheaper `follow`, where the right's first word is not NaN
     among_few: Words = ()  # a cheaper `combine`, for a few elements on their way to a total
 
     @property

@@ -85,7 +85,12 @@ def position(lanes: DType, *, largest: bool) -> Reducer:
     name = "argmax" if largest else "argmin"
     reducer = define(name, lanes, [worst, 0], combine, lift=lambda x: (x, x))
     left, right = map(reducer.words_named, ("left", "right"))
-    return reducer._replace(follow=chosen(beats(right[0], left[0]), left, right))
+    reducer = reducer._replace(follow=chosen(beats(right[0], left[0]), left, right))
+    if not lanes.is_float:
+        return reducer
+    extreme = (ops.fast_maximum if largest else ops.fast_minimum)(right[0], left[0])
+    is_better = right[0] > left[0] if largest else right[0] < left[0]
+    return reducer._replace(follow_numbers=(extreme, ops.where(is_better, right[1], left[1])))
 
 
 @lru_cache(maxsize=64)

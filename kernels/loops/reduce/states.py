@@ -60,10 +60,15 @@ def absorb(reducer: Reducer, total: State, terms: Sequence[State]) -> State:
     return combine(reducer, total, combine_all(few, terms))
 
 
+def any_nan(values: Sequence[Vec]) -> Mask:
+    """Of an even number of vectors, since one comparison examines two."""
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return reduce(Mask.__or__, (a.v.compare(a, "unordered", b) for a, b in pairs))
+
+
 def _extreme(name: str, total: Vec, values: Sequence[Vec]) -> Vec:
-    """One comparison finds a NaN in two values, and one in the total survives as second operand."""
-    v, pairs = values[0].v, zip(values[::2], values[1::2], strict=True)
-    nan = reduce(Mask.__or__, (v.compare(a, "unordered", b) for a, b in pairs))
+    """A NaN in the total survives as the second operand."""
+    v, nan = values[0].v, any_nan(values)
     result = v.arithmetic(name, reduce(partial(v.arithmetic, name), values), total)
     return v.where(nan, math.nan, result) if v.isa.avx512 else result | Vec(v, nan.operand)
 

@@ -82,6 +82,25 @@ def test_short_axes(isa, length):
         assert_array_equal(result, expected, strict=True)
 
 
+def test_rows_that_are_stored_late_or_at_once(isa, guard):
+    compiled = jitgen.jit(formulas.softmax)
+    for shape in (1, 70), (2, 1024), (2, 1025), (2, 3, 70):
+        x = guard(uniform(*shape))
+        expected = formulas.softmax(x.astype(np.float64))
+        assert_allclose(compiled(x[..., ::-1, :]), expected[..., ::-1, :], rtol=1e-6)
+        assert_allclose(compiled(x, out=x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8])
+def test_a_row_that_is_stored_late_keeps_its_own_values_of_any_type(isa, dtype):
+    def function(x):
+        second = np.where(x < x.max(1, keepdims=True), x, 0).max(1, keepdims=True)
+        return np.where(second > 95, x - second, second)
+
+    x = RNG.integers(0, 100, (9, 70)).astype(dtype)
+    assert_array_equal(jitgen.jit(function)(x), function(x), strict=True)
+
+
 def test_rows_and_strides_stay_inside_their_arrays(isa, guard):
     x = guard(uniform(7, 45))
     for view in x, x.T, x[::-1, ::2]:
