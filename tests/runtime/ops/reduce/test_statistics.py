@@ -155,9 +155,9 @@ def test_positions_in_long_rows_with_nans_infinities_and_ties(isa, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("first", [np.nan, -0.0])
-def test_the_first_nan_or_zero_is_found_wherever_it_is(isa, dtype, first):
+def test_the_first_nan_or_zero_is_found_wherever_it_is(isa, guard, dtype, first):
     rows, columns = np.indices((150, 150))
     later = np.where((columns - rows) % 16 == 0, abs(first), -1 / (1 + columns))
     a = np.select([columns == rows, columns > rows], [first, later], -2).astype(dtype)
-    np.testing.assert_array_equal(jitgen.argmax(a, 1), np.arange(150))
-    np.testing.assert_array_equal(jitgen.argmin(-a, 1), np.arange(150))
+    np.testing.assert_array_equal(jitgen.argmax(guard(a), 1), np.arange(150))
+    np.testing.assert_array_equal(jitgen.argmin(guard(-a), 1), np.arange(150))
